@@ -1,0 +1,36 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 8000
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install native serve test lint
+
+install: .venv/installed native
+
+.venv/installed: pyproject.toml setup.py
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install -q uv; }
+	$(BIN)/uv pip install -q --compile-bytecode --python $(BIN)/python -e '.[dev]'
+	touch $@
+
+native:
+	@mkdir -p vllm_cc/_native
+	@for script in $(wildcard csrc/*/build.sh); do \
+	  sh $$script $(CURDIR)/vllm_cc/_native || echo "$$script failed; serving does not need it"; \
+	done
+
+serve: .venv/installed
+	@if ! nvidia-smi -L >/dev/null 2>&1 && ! ls /dev/nvidia[0-9]* >/dev/null 2>&1; then \
+	  echo "No NVIDIA GPU here: serving on the CPU preview (VLLM_CC_CPU=1), which is slow."; \
+	  export VLLM_CC_CPU=1 VLLM_CC_MODE=$${VLLM_CC_MODE:-on}; \
+	fi; \
+	VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 \
+	exec $(BIN)/vllm serve $(MODEL) --cc-aware --host 127.0.0.1 --port $(PORT) $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,1 @@
+"""Benchmarks. Each writes one file in results/."""

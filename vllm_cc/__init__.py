@@ -1,0 +1,3 @@
+"""vLLM for GPUs under NVIDIA confidential computing."""
+
+__version__ = "0.1.0"

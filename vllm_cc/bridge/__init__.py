@@ -1,0 +1,1 @@
+"""The bridge between host and GPU: how to measure, emulate and cross it."""

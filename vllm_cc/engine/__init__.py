@@ -1,0 +1,1 @@
+"""Where we attach to vLLM. The only package that imports it."""

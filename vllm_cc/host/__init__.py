@@ -1,0 +1,1 @@
+"""What machine is this? Imports neither torch nor vLLM."""

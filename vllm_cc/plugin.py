@@ -1,0 +1,6 @@
+def register() -> None:
+    pass
+
+
+def cpu_preview_platform() -> None:
+    pass

@@ -1,0 +1,1 @@
+"""What the network can see. Independent of the GPU side."""
