@@ -1,0 +1,31 @@
+/* When a peer's cells are due: one in each tick of a grid that is fixed at start-up. */
+#pragma once
+
+#include <stdint.h>
+
+struct schedule {
+    int64_t tick;
+    int64_t grid_point; /* where the coming tick begins */
+    int64_t deadline;
+};
+
+/* Each deadline lies a secret, random way into the first part of its tick. Without that, load
+ * shows in the gaps between cells, as a few hundred nanoseconds of cache misses. */
+#ifndef DITHER_PERCENT
+#define DITHER_PERCENT 25
+#endif
+
+/* Moves on from a send that began and ended at these times, and returns the ticks given up.
+ * The next send begins at least half a tick after this one began. Since a stall can come in the
+ * middle of a send, it also begins at least a quarter of a tick after this one ended. */
+static inline int64_t schedule_advance(struct schedule *schedule, int64_t began, int64_t ended,
+                                       uint16_t random) {
+    int64_t tick = schedule->tick;
+    int64_t dither = tick * DITHER_PERCENT / 100 * random / (UINT16_MAX + 1);
+    int64_t earliest = ended - began < tick / 4 ? began + tick / 2 : ended + tick / 4;
+    int64_t too_soon_by = earliest - (schedule->grid_point + tick + dither);
+    int64_t missed = too_soon_by > 0 ? (too_soon_by + tick - 1) / tick : 0;
+    schedule->grid_point += (1 + missed) * tick;
+    schedule->deadline = schedule->grid_point + dither;
+    return missed;
+}

@@ -1,0 +1,1 @@
+"""Sets up the constant-rate link, whose data path is csrc/link. The command is its only API."""
