@@ -1,6 +1,23 @@
+"""vLLM's entry points. vLLM swallows a plugin's import error, so the imports wait for the calls."""
+
+import os
+
+from vllm_cc.policy.settings import CPU_PREVIEW_VARIABLE, parse_bool, read_variable
+
+
 def register() -> None:
-    pass
+    """Adds the flags. Nothing else changes unless they are used."""
+    from vllm_cc.engine import attach
+
+    attach.install()
 
 
-def cpu_preview_platform() -> None:
-    pass
+def cpu_preview_platform() -> str | None:
+    if not read_variable(os.environ, CPU_PREVIEW_VARIABLE, parse_bool):
+        return None
+    # Both must be set before Triton is imported. With no visible device, vLLM keeps Triton on
+    # although it finds no driver.
+    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    return "vllm_cc.engine.cpu_preview.platform.PreviewPlatform"

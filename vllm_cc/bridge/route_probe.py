@@ -1,0 +1,73 @@
+"""Finds, at start-up, which uploads wait for a busy GPU, and that uploads arrive intact."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+import torch
+
+from vllm_cc.bridge.packet import WORD, Packet
+from vllm_cc.bridge.routes import SLOT_BYTES, STAGED, Route, Sender, pageable
+from vllm_cc.bridge.tally import Tally
+from vllm_cc.errors import CcError
+
+_SIZES = (64 << 10, 16 << 10, 4 << 10, 1 << 10)
+_BUSY_S = 0.03
+# A driver may take one upload without waiting, and make the next wait for it.
+_IN_A_ROW = 3
+_TABLE_ENTRY_BYTES = 24
+
+
+@dataclass(frozen=True)
+class Finding:
+    route: Route
+    reason: str
+    seconds: float
+
+
+def settle_route(sender: Sender, wanted: Route | None) -> Finding:
+    """Give `sender` the wanted route, or else the best one. Raises if data arrives wrong."""
+    sender.route = STAGED
+    _send_behind_work(sender, _SIZES[-1], busy_s=0)  # Compiles the kernel, off the clock.
+    started = perf_counter()
+    route, reason = (wanted, "the variant chose it") if wanted else _best_route(sender)
+    sender.route = route
+    for size in (route.pageable_limit or _SIZES[-1], SLOT_BYTES):
+        _send_behind_work(sender, size)
+    sender.tally = Tally()
+    return Finding(route, reason, perf_counter() - started)
+
+
+def _best_route(sender: Sender) -> tuple[Route, str]:
+    for size in _SIZES:
+        sender.route = pageable(size)
+        if not _send_behind_work(sender, size):
+            return sender.route, f"pageable uploads up to {size >> 10} KiB do not wait for the GPU"
+    return STAGED, "pageable uploads were not seen to overtake a busy GPU"
+
+
+def _send_behind_work(sender: Sender, size: int, busy_s: float = _BUSY_S) -> bool:
+    """Whether packets of `size` waited for the GPU.
+
+    All go to one buffer, and a kernel reads it after each. So a stale or an early write shows.
+    """
+    port = sender.port
+    words = (size - _TABLE_ENTRY_BYTES) // WORD
+    written = np.random.default_rng().integers(1 << 31, size=(_IN_A_ROW, words), dtype=np.int32)
+    buffer = torch.zeros(words, dtype=torch.int32, device=port.device)
+    read = [torch.neg(buffer) for _ in written]  # Allocating later could wait for the GPU.
+    busy = port.new_event()
+    port.occupy(busy_s)
+    port.record(busy, port.compute_stream())
+    for values, copy in zip(written, read, strict=True):
+        packet = Packet()
+        packet.add(values.tobytes(), [(buffer.data_ptr(), 0, words)])
+        sender.send(packet)
+        torch.neg(buffer, out=copy)
+    waited = port.is_done(busy)
+    if not np.array_equal(torch.stack(read).cpu().numpy(), -written):
+        raise CcError(
+            f"a kernel did not read what the host had uploaded by the {sender.route.name} route "
+            f"({size} bytes). This GPU would answer with wrong tokens, so it will not serve."
+        )
+    return waited

@@ -1,0 +1,80 @@
+"""Plain torch in place of the CPU kernels that the CUDA wheel lacks."""
+
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def store_kv(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slots: torch.Tensor,
+    *_: Any,
+    **__: Any,
+) -> None:
+    """A cache is [block, head, position in block, width]. A negative slot is padding."""
+    tokens = (slots >= 0).nonzero().flatten()
+    block_size = key_cache.shape[2]
+    block, position = slots[tokens] // block_size, slots[tokens] % block_size
+    for cache, new in ((key_cache, key), (value_cache, value)):
+        cache[block, :, position] = new[tokens]
+
+
+def paged_attention(
+    *,
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    output: torch.Tensor,
+    query_start_loc: torch.Tensor,
+    seq_lens: torch.Tensor,
+    block_table: torch.Tensor,
+    scale: float,
+    sliding_window: int,
+    **_: Any,
+) -> None:
+    bounds = query_start_loc.tolist()
+    for request, length in enumerate(seq_lens.tolist()):
+        first, end = bounds[request], bounds[request + 1]
+        if first == end:
+            continue
+        new = torch.arange(length - (end - first), length)
+        oldest = max(0, int(new[0]) - sliding_window + 1) if sliding_window > 0 else 0
+        seen = torch.arange(oldest, length)
+        age = new[:, None] - seen
+        visible = (age >= 0) & (age < sliding_window) if sliding_window > 0 else age >= 0
+        block_size = key_cache.shape[2]
+        block, position = block_table[request, seen // block_size], seen % block_size
+        heads_first = [
+            tensor.transpose(0, 1)[None]
+            for tensor in (
+                query[first:end],
+                key_cache[block, :, position],
+                value_cache[block, :, position],
+            )
+        ]
+        attended = scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
+        output[first:end] = attended[0].transpose(0, 1)
+
+
+class WholeRowSampler:
+    """Launches vLLM's sampling kernel once a row, not once a tile: the interpreter pays by launch."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+
+    def __getitem__(self, grid: tuple[int, int]) -> Any:
+        rows, tiles = grid
+
+        def launch(
+            argmax: Any, stride: int, maxima: torch.Tensor, *rest: Any, **named: Any
+        ) -> None:
+            # The kernel now fills only each row's first tile, so the others must lose.
+            maxima.fill_(-torch.inf)
+            named["BLOCK_SIZE"] = 1 << (tiles * named["BLOCK_SIZE"] - 1).bit_length()
+            self._kernel[rows, 1](argmax, stride, maxima, *rest, **named)
+
+        return launch

@@ -1,0 +1,82 @@
+"""Leads the runner's process-wide names to the decode path of the runner built last."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from vllm_cc.engine import seams
+from vllm_cc.engine.config import plan_of
+from vllm_cc.engine.decode import buffers, graphs, outputs
+from vllm_cc.engine.decode.path import DecodePath
+from vllm_cc.engine.decode.step import Step
+from vllm_cc.policy.switches import Switch
+
+_STEP_ATTRIBUTE = "_vllm_cc_step"
+# None while the newest runner has no plan, as when one process runs a stock engine after ours.
+_path: DecodePath | None = None
+
+
+@functools.cache
+def install() -> None:
+    seams.NEW_RUNNER.wrap(_new_runner)
+    seams.STOCK_STAGING.wrap(_install_stock_staging)
+    seams.NEW_HOST_ARRAY.wrap(_new_buffer)
+    seams.NEW_ROW_TENSOR.wrap(_new_buffer)
+    seams.WRITE_GROUPS.wrap(buffers.write_groups)
+    seams.UPLOAD_INDICES.wrap(_upload_indices)
+    seams.WAKE_UP.wrap(_wake_up)
+    seams.NEW_OUTPUT.wrap(_new_output)
+    seams.CHOOSE_GRAPHS.wrap(_choose_graphs)
+
+
+def path_of(runner: object) -> DecodePath | None:
+    return getattr(runner, _STEP_ATTRIBUTE).path if hasattr(runner, _STEP_ATTRIBUTE) else None
+
+
+def _new_runner(
+    original: Callable[..., None], runner: Any, vllm_config: Any, device: Any, *a: Any, **k: Any
+) -> None:
+    global _path
+    plan = plan_of(vllm_config)
+    _path = DecodePath(plan, vllm_config, device) if plan else None
+    original(runner, vllm_config, device, *a, **k)
+    if _path is not None:
+        setattr(runner, _STEP_ATTRIBUTE, Step(runner, _path))
+
+
+def _install_stock_staging(original: Callable[[], None]) -> None:
+    if _path is None or Switch.STAGING in _path.switches:
+        original()
+
+
+def _new_buffer(original: Callable[..., None], buffer: Any, *args: Any, **named: Any) -> None:
+    original(buffer, *args, **named)
+    if _path is not None and _path.uploader is not None:
+        buffers.adopt(buffer, _path.uploader)
+
+
+def _upload_indices(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    if _path is None or _path.indices is None:
+        return original(*args, **named)
+    return _path.indices.upload(original, *args, **named)
+
+
+def _wake_up(original: Callable[..., None], worker: Any, *args: Any, **named: Any) -> None:
+    original(worker, *args, **named)
+    if (path := path_of(worker.model_runner)) is not None and path.uploader is not None:
+        path.uploader.epoch += 1
+
+
+def _new_output(original: Callable[..., None], output: Any, *args: Any, **named: Any) -> None:
+    if _path is None or _path.downloader is None:
+        return original(output, *args, **named)
+    if args:
+        named |= zip(list(inspect.signature(original).parameters)[1:], args, strict=False)
+    outputs.start_output(original, output, _path.downloader, named)
+
+
+def _choose_graphs(original: Callable[..., None], manager: Any) -> None:
+    if _path is None or Switch.MIXED_GRAPHS not in _path.switches:
+        return original(manager)
+    graphs.choose_whole_graphs(original, manager)

@@ -1,0 +1,90 @@
+"""Downloads a step's outputs ourselves, and hands AsyncOutput stand-ins for them.
+
+What we don't take, such as prompt logprobs, AsyncOutput downloads as it always does.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from vllm_cc.bridge.downloads import NUMPY_DTYPES, Download, Downloader
+
+_OF_STEP = ("num_sampled_tokens", "num_drafted_tokens_per_req", "num_verified_tokens_per_req")
+_OF_SAMPLER = ("sampled_token_ids", "num_nans")
+_OF_LOGPROBS = (
+    "logprob_token_ids",
+    "logprobs",
+    "selected_token_ranks",
+    "cu_num_generated_tokens_tensor",
+)
+
+
+class _Landing:
+    """Answers `tensor.to("cpu").numpy()` with the array that our download will fill."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+
+    def to(self, *args: Any, **kwargs: Any) -> "_Landing":
+        return self
+
+    def numpy(self) -> np.ndarray:
+        return self._array
+
+
+class _BothDone:
+    """Replaces copy_event, so that nobody can wait for stock's downloads and miss ours."""
+
+    def __init__(self, ours: Download, stock_event: Any) -> None:
+        self._ours = ours
+        self._stock_event = stock_event
+
+    def synchronize(self) -> None:
+        self._ours.wait()
+        self._stock_event.synchronize()
+
+
+def start_output(
+    stock_init: Callable[..., None], output: Any, downloader: Downloader, named: dict[str, Any]
+) -> None:
+    sampler = named["sampler_output"]
+    logprobs = sampler.logprobs_tensors
+    tensors = {name: named.get(name) for name in _OF_STEP}
+    tensors |= {name: getattr(sampler, name) for name in _OF_SAMPLER}
+    tensors |= {name: getattr(logprobs, name, None) for name in _OF_LOGPROBS}
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    if any(tensor.dtype not in NUMPY_DTYPES for tensor in tensors.values()):
+        return stock_init(output, **named)
+
+    download = downloader.fetch(list(tensors.values()))
+    arrays = dict(zip(tensors, download.arrays, strict=True))
+
+    def stand_ins(names: tuple[str, ...], kind: Callable[[np.ndarray], Any]) -> dict[str, Any]:
+        return {name: kind(arrays[name]) for name in names if name in arrays}
+
+    if logprobs is not None:
+        logprobs = logprobs._replace(**stand_ins(_OF_LOGPROBS, torch.from_numpy))
+    named |= stand_ins(_OF_STEP, _Landing)
+    named["sampler_output"] = dataclasses.replace(
+        sampler, logprobs_tensors=logprobs, **stand_ins(_OF_SAMPLER, _Landing)
+    )
+    if downloader.style.on_compute_stream:
+        named["copy_stream"] = _without_wait(named["main_stream"])
+    stock_init(output, **named)
+    output.copy_event = _BothDone(download, output.copy_event)
+
+
+class _ComputeStream(torch.cuda.Stream):
+    def wait_stream(self, stream: object) -> None:
+        """A stream is already in order with itself."""
+
+
+def _without_wait(stream: Any) -> Any:
+    if stream.device.type != "cuda":
+        return stream
+    return _ComputeStream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )

@@ -1,0 +1,94 @@
+"""Our flags on vLLM's own command line, and in its YAML files."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vllm_cc.errors import CcError
+from vllm_cc.policy import settings
+from vllm_cc.policy.switches import parse_variant
+
+# The flags ride in additional_config: LLM.from_engine_args rejects a new field of EngineArgs.
+CONFIG_KEY = "vllm_cc"
+_KEY_OF_FLAG = {f"--cc-{key.replace('_', '-')}": key for key in settings.VARIABLES}
+
+
+def add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> Any:
+    parser = original(parser)
+    group = parser.add_argument_group("CCAware", "Serving under NVIDIA confidential computing.")
+    group.add_argument(
+        "--cc-aware",
+        action=argparse.BooleanOptionalAction,
+        help="Detect confidential computing, and if it is on, cross the bridge between host and "
+        "GPU as seldom as possible. Also VLLM_CC_AWARE=1.",
+    )
+    group.add_argument(
+        "--cc-mode",
+        type=_checked_by(settings.parse_mode),
+        metavar="{auto,on}",
+        help="`on` applies the plan whatever the host says. Also VLLM_CC_MODE.",
+    )
+    group.add_argument(
+        "--cc-variant",
+        type=_checked_by(parse_variant),
+        metavar="NAME[,NAME]",
+        help="Exactly these switches, in place of the default set; `vllm-cc variants` lists them. "
+        "Also VLLM_CC_VARIANT.",
+    )
+    group.add_argument(
+        "--cc-drain-timeout",
+        type=_checked_by(settings.parse_seconds),
+        metavar="SECONDS",
+        help="End the server if a step's outputs take longer than this to reach the host "
+        f"({settings.DEFAULT_DRAIN_TIMEOUT_S:g} unless set). Also VLLM_CC_DRAIN_TIMEOUT.",
+    )
+    return parser
+
+
+def read_flags(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
+    engine_args = original(cls, args)
+    flags = {key: getattr(args, f"cc_{key}", None) for key in settings.VARIABLES}
+    if given := {key: value for key, value in flags.items() if value is not None}:
+        extra = engine_args.additional_config
+        engine_args.additional_config = {**extra, CONFIG_KEY: extra.get(CONFIG_KEY, {}) | given}
+    return engine_args
+
+
+def load_yaml(original: Callable[..., list[str]], parser: object, file_path: str) -> list[str]:
+    """vLLM drops a false value, reads `on` as a bare flag and spreads a list. So we redo ours."""
+    words, ours = [], False
+    for word in original(parser, file_path):
+        if word.startswith("--"):
+            ours = word.replace("_", "-").replace("--no-", "--") in _KEY_OF_FLAG
+        if not ours:
+            words.append(word)
+    for name, value in yaml.safe_load(Path(file_path).read_bytes()).items():
+        flag = f"--{name}".replace("_", "-")
+        if value is None or flag.replace("--no-", "--") not in _KEY_OF_FLAG:
+            continue
+        text = "off" if value is False else settings.as_text(value)
+        if flag.endswith("-cc-aware"):
+            try:
+                aware = settings.parse_bool(text) == (flag == "--cc-aware")
+            except CcError as error:
+                raise CcError(f"{name} in {file_path}: {error}") from None
+            words.append("--cc-aware" if aware else "--no-cc-aware")
+        else:
+            words.append(f"{flag}={text}")
+    return words
+
+
+def _checked_by(parse: Callable[[str], object]) -> Callable[[str], str]:
+    """Refuses a bad value while parsing, but keeps the text, which any process can read."""
+
+    def check(text: str) -> str:
+        try:
+            parse(settings.as_text(text))
+        except CcError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        return text
+
+    return check

@@ -1,0 +1,111 @@
+"""Our series on /metrics.
+
+The workers are asked at each scrape, so a step pays nothing. A stat logger plugin would not do:
+merely installing one turns statistics on for everybody.
+"""
+
+import asyncio
+import functools
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from vllm_cc.engine import seams
+
+REPORT_METHOD = "vllm_cc_report"
+# Asking pauses a pipelined engine for a step, and /metrics needs no API key.
+_LEAST_INTERVAL_S = 0.25
+# A busy engine answers between steps. After this, the scrape gets the last answer.
+_PATIENCE_S = 2.0
+
+_WORKER = ["engine", "rank"]
+_PER_DIRECTION = {
+    "count": ("vllm_cc:crossings", "Copies that vllm-cc made between host and GPU."),
+    "bytes": ("vllm_cc:crossing_bytes", "Bytes in those copies."),
+    "blocked_s": ("vllm_cc:blocked_seconds", "Time for which those copies held their caller."),
+}
+_PER_WORKER = {
+    "steps": ("vllm_cc:steps", "Steps that ran the model."),
+    "skipped_uploads": ("vllm_cc:skipped_uploads", "Uploads left out as unchanged."),
+}
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self._reports: list[dict[str, Any]] = []
+        self._asking: asyncio.Task[None] | None = None
+        self._asked_at = -_LEAST_INTERVAL_S
+
+    async def refresh(self, engine_client: Any) -> None:
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.create_task(self._ask(engine_client))
+        await asyncio.wait([self._asking], timeout=_PATIENCE_S)
+
+    async def _ask(self, engine_client: Any) -> None:
+        await asyncio.sleep(self._asked_at + _LEAST_INTERVAL_S - time.monotonic())
+        self._asked_at = time.monotonic()
+        # A dead engine is for /health to report. Its last counts are still worth a scrape.
+        with suppress(Exception):
+            core = engine_client.engine_core
+            answers = await asyncio.gather(
+                *(
+                    core._call_utility_async("collective_rpc", REPORT_METHOD, engine=engine)
+                    for engine in core.core_engines
+                )
+            )
+            self._reports = [report for answer in answers for report in answer]
+
+    def collect(self) -> Iterator[Metric]:
+        reports = {(str(r["engine"]), str(r["rank"])): r for r in self._reports}
+        described = ["mode", "switches", "upload_route", "version"]
+        info = GaugeMetricFamily("vllm_cc:info", "The plan in force.", labels=_WORKER + described)
+        for worker, report in reports.items():
+            info.add_metric([*worker, *(report[label] for label in described)], 1)
+        yield info
+        for field, (name, text) in _PER_DIRECTION.items():
+            family = CounterMetricFamily(name, text, labels=[*_WORKER, "direction"])
+            for worker, report in reports.items():
+                for direction in ("upload", "download"):
+                    family.add_metric([*worker, direction], report[direction][field])
+            yield family
+        for field, (name, text) in _PER_WORKER.items():
+            family = CounterMetricFamily(name, text, labels=_WORKER)
+            for worker, report in reports.items():
+                family.add_metric(worker, report[field])
+            yield family
+
+
+_COLLECTOR = _Collector()
+
+
+class _RefreshOnScrape:
+    def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
+        self._app = app
+
+    async def __call__(self, scope: dict[str, Any], receive: object, send: object) -> None:
+        if scope["type"] == "http" and scope["path"].rstrip("/").endswith("/metrics"):
+            await _COLLECTOR.refresh(getattr(scope["app"].state, "engine_client", None))
+        await self._app(scope, receive, send)
+
+
+@functools.cache
+def install() -> None:
+    seams.require(seams.IN_FRONTEND)
+    seams.METRICS_ROUTE.wrap(_attach_route)
+    seams.METRICS_REGISTRY.wrap(_get_registry)
+
+
+def _attach_route(original: Callable[..., None], app: Any) -> None:
+    original(app)
+    app.add_middleware(_RefreshOnScrape)
+
+
+def _get_registry(original: Callable[[], Any]) -> Any:
+    registry = original()
+    with suppress(KeyError):
+        registry.unregister(_COLLECTOR)
+    registry.register(_COLLECTOR)
+    return registry

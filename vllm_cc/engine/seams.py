@@ -1,0 +1,216 @@
+"""Every name of vLLM's that we replace or lean on, and the check that each still fits."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_cc.errors import CcError
+
+
+@dataclass(frozen=True)
+class Seam:
+    target: str
+    reason: str
+    retired_by: str
+    # The target's first parameters. An operator's patch may add more after them.
+    parameters: str = ""
+    # Attributes and globals that the target's code must still mention.
+    mentions: str = ""
+
+    @property
+    def owner(self) -> Any:
+        module, _, path = self.target.partition(":")
+        return functools.reduce(getattr, path.split(".")[:-1], importlib.import_module(module))
+
+    @property
+    def name(self) -> str:
+        return self.target.rpartition(":")[2].rpartition(".")[2]
+
+    def get(self) -> Any:
+        return getattr(self.owner, self.name)
+
+    def set(self, value: object) -> None:
+        setattr(self.owner, self.name, value)
+
+    def wrap(self, wrapper: Callable[..., Any]) -> None:
+        """Calls then go to `wrapper`, with the original before their own arguments."""
+        found = inspect.getattr_static(self.owner, self.name)
+        kind = type(found) if isinstance(found, staticmethod | classmethod) else None
+        original = found.__func__ if kind else found
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        self.set(kind(wrapped) if kind else wrapped)
+
+    def misfit(self) -> str | None:
+        try:
+            found = inspect.unwrap(self.get())
+        except (ImportError, AttributeError) as error:
+            return f"it is gone ({error})"
+        if expected := self.parameters.split():
+            actual = list(inspect.signature(found).parameters)
+            if actual[: len(expected)] != expected:
+                return f"it takes ({', '.join(actual)}), not ({', '.join(expected)})"
+        for name in self.mentions.split():
+            if name not in found.__code__.co_names:
+                return f"it no longer uses {name}"
+        return None
+
+
+def require(seams: Iterable[Seam]) -> None:
+    moved = [f"{seam.target}: {why}" for seam in seams if (why := seam.misfit())]
+    if moved:
+        raise CcError(
+            "this vLLM has changed where vllm-cc attaches to it. Install vLLM 0.35, or drop "
+            "--cc-aware.\n  " + "\n  ".join(moved)
+        )
+
+
+_ARGS = "vllm.engine.arg_utils:EngineArgs."
+_RUNNER = "vllm.v1.worker.gpu.model_runner:"
+_BUFFERS = "vllm.v1.worker.gpu.buffer_utils:"
+_STOCK_CC = "vllm.v1.conf_compute_utils:"
+_METRICS = "vllm.entrypoints.serve.instrumentator.metrics:"
+_FLAG_HOOK = "a hook for a plugin's flags and config"
+_WORKER_HOOK = "a worker hook that runs before the model runner is built"
+_PACKING = "packed, change-only uploads in buffer_utils"
+_DEADLINE = "a deadline on downloads, and failures that are raised"
+_METRICS_HOOK = "a stat logger plugin that can leave statistics off, and hear from workers"
+
+ADD_FLAGS = Seam(_ARGS + "add_cli_args", "add our flags", _FLAG_HOOK, "parser")
+READ_FLAGS = Seam(_ARGS + "from_cli_args", "read our flags", _FLAG_HOOK)
+CREATE_CONFIG = Seam(_ARGS + "create_engine_config", "make the plan", _FLAG_HOOK, "self")
+LOAD_YAML = Seam(
+    "vllm.utils.argparse_utils:FlexibleArgumentParser.load_config_file",
+    "keep `cc-aware: false` and `cc-mode: on`, which it would drop or mangle",
+    "a YAML reader that knows the subcommand's flags",
+    "self file_path",
+)
+START_EXECUTOR = Seam(
+    "vllm.v1.executor.abstract:Executor.__init__",
+    "confirm that every worker applied the plan",
+    _WORKER_HOOK,
+    "self vllm_config",
+)
+START_WORKER = Seam(
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
+    "apply the plan, leaving worker_cls and worker_extension_cls to the user",
+    _WORKER_HOOK,
+    "self",
+)
+ALWAYS = (ADD_FLAGS, READ_FLAGS, CREATE_CONFIG, LOAD_YAML, START_EXECUTOR, START_WORKER)
+
+METRICS_ROUTE = Seam(_METRICS + "attach_router", "ask workers at a scrape", _METRICS_HOOK, "app")
+METRICS_REGISTRY = Seam(_METRICS + "get_prometheus_registry", "add our series", _METRICS_HOOK)
+CALL_ENGINE = Seam(
+    "vllm.v1.engine.core_client:AsyncMPClient._call_utility_async",
+    "ask each data-parallel engine, not only the first",
+    _METRICS_HOOK,
+    "self method args engine",
+)
+IN_FRONTEND = (METRICS_ROUTE, METRICS_REGISTRY, CALL_ENGINE)
+
+NEW_RUNNER = Seam(
+    _RUNNER + "GPUModelRunner.__init__",
+    "give the runner our decode path",
+    _WORKER_HOOK,
+    "self vllm_config device",
+    "install_conf_compute_copy_patches",
+)
+EXECUTE = Seam(
+    _RUNNER + "GPUModelRunner.execute_model",
+    "hold a step's uploads",
+    _PACKING,
+    "self scheduler_output intermediate_tensors dummy_run",
+    "add_requests prepare_inputs",
+)
+PREPARE_INPUTS = Seam(
+    _RUNNER + "GPUModelRunner.prepare_inputs",
+    "send them before a kernel reads one",
+    _PACKING,
+    "self scheduler_output batch_req_state batch_desc",
+    "async_tensor_h2d",
+)
+UPLOAD_INDICES = Seam(
+    _RUNNER + "async_tensor_h2d", "upload the batch's indices", _PACKING, "data device dtype out"
+)
+NEW_HOST_ARRAY = Seam(
+    _BUFFERS + "UvaBackedTensor.__init__", "mirror it on the GPU", _PACKING, "self", "np gpu"
+)
+UPLOAD_HOST_ARRAY = Seam(
+    _BUFFERS + "UvaBackedTensor.copy_to_uva", "upload what changed", _PACKING, "self n"
+)
+NEW_ROW_TENSOR = Seam(
+    _BUFFERS + "StagedWriteTensor.__init__", "pack its writes", _PACKING, "self", "gpu"
+)
+WRITE_ROWS = Seam(
+    _BUFFERS + "StagedWriteTensor.apply_write",
+    "read its staged writes",
+    _PACKING,
+    "self",
+    "_staged_write_indices _staged_write_starts _staged_write_cu_lens _staged_chunks "
+    "clear_staged_writes",
+)
+WRITE_GROUPS = Seam(
+    _BUFFERS + "FusedStagedWriter.apply", "pack each group's writes", _PACKING, "self tensors"
+)
+WAKE_UP = Seam(
+    "vllm.v1.worker.gpu_worker:Worker.wake_up", "upload again what sleep lost", _PACKING, "self"
+)
+NEW_OUTPUT = Seam(
+    "vllm.v1.worker.gpu.async_utils:AsyncOutput.__init__",
+    "download the outputs together",
+    "one packed download in AsyncOutput",
+    "self model_runner_output sampler_output num_sampled_tokens main_stream copy_stream",
+    "async_copy_to_np to_cpu_nonblocking copy_event",
+)
+READ_OUTPUT = Seam(
+    "vllm.v1.worker.gpu.async_utils:AsyncOutput.get_output",
+    "wait for that download",
+    "one packed download in AsyncOutput",
+    "self",
+    "copy_event synchronize",
+)
+STOCK_STAGING = Seam(
+    _RUNNER + "install_conf_compute_copy_patches",
+    "leave it out of a variant",
+    "nothing: only the variants need it",
+)
+STOCK_DRAIN = Seam(_STOCK_CC + "_d2h_executor", "put stock's downloads on our drain", _DEADLINE)
+STOCK_DOWNLOAD = Seam(
+    _STOCK_CC + "_d2h", "it submits to that executor", _DEADLINE, mentions="_d2h_executor submit"
+)
+CHOOSE_GRAPHS = Seam(
+    "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager._init_candidates",
+    "capture mixed batches whole, beside the decode graphs",
+    "a cudagraph_mode that is FULL for both, as separate routines",
+    "self",
+    "cudagraph_mode decode_mode mixed_mode separate_routine",
+)
+STOP_RUNNER = Seam(_RUNNER + "GPUModelRunner.shutdown", "stop the drain", _DEADLINE, "self")
+IN_WORKER = (
+    NEW_RUNNER,
+    EXECUTE,
+    PREPARE_INPUTS,
+    UPLOAD_INDICES,
+    NEW_HOST_ARRAY,
+    UPLOAD_HOST_ARRAY,
+    NEW_ROW_TENSOR,
+    WRITE_ROWS,
+    WRITE_GROUPS,
+    WAKE_UP,
+    NEW_OUTPUT,
+    READ_OUTPUT,
+    STOCK_STAGING,
+    STOCK_DRAIN,
+    STOCK_DOWNLOAD,
+    CHOOSE_GRAPHS,
+    STOP_RUNNER,
+)
+
+SEAMS = ALWAYS + IN_FRONTEND + IN_WORKER

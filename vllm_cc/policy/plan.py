@@ -1,0 +1,142 @@
+"""Decides what --cc-aware changes, and records why."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vllm_cc.errors import CcError
+from vllm_cc.host.cc import CcState
+from vllm_cc.policy.settings import Settings, parse_bool, read_variable
+from vllm_cc.policy.switches import GRAPH_MODES, INTENTS, Switch, in_order
+
+_YOURS = "you set it, and that wins"
+_GRAPH_MODE_OF = {Switch.FULL_GRAPHS: "FULL", Switch.PIECEWISE: "PIECEWISE"}
+_STORE_THRESHOLD = 2
+
+
+class Decision(NamedTuple):
+    setting: str
+    value: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class UserChoices:
+    """The options of vLLM's that the plan has a view on. None where the user gave none."""
+
+    async_scheduling: bool | None = None
+    cudagraph_mode: str | None = None
+    offload_spec: str | None = None
+    store_threshold: int | None = None
+    environ: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Plan:
+    mode: str
+    forced: bool
+    switches: frozenset[Switch]
+    drain_timeout_s: float
+    # What to change in vLLM's own settings; None leaves one alone.
+    async_scheduling: bool | None = None
+    cudagraph_mode: str | None = None
+    store_threshold: int | None = None
+    environ: dict[str, str] = field(default_factory=dict)
+    decisions: list[Decision] = field(default_factory=list)
+
+    def note(self, setting: str, value: object, reason: str) -> None:
+        self.decisions.append(Decision(setting, str(value), reason))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, so that a worker without this package can still unpickle its config."""
+        return vars(self) | {
+            "switches": [switch.value for switch in in_order(self.switches)],
+            "decisions": [list(decision) for decision in self.decisions],
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Plan":
+        typed = {
+            "switches": frozenset(map(Switch, data["switches"])),
+            "decisions": [Decision(*row) for row in data["decisions"]],
+        }
+        return cls(**{**data, **typed})
+
+
+def make_plan(settings: Settings, cc: CcState, user: UserChoices) -> Plan | None:
+    """None means that nothing is to change."""
+    if not settings.aware or not (cc.serialized or settings.forced):
+        return None
+    plan = Plan(cc.mode.value, settings.forced, settings.variant.switches, settings.drain_timeout_s)
+    plan.note("CC mode", cc.mode, cc.reason + "; --cc-mode on applies the plan" * settings.forced)
+    _choose_graphs(plan, user)
+    for switch in in_order(plan.switches - GRAPH_MODES - {Switch.SYNC}):
+        plan.note(switch, "on", INTENTS[switch])
+    if Switch.DRAIN in plan.switches:
+        plan.note("drain timeout", f"{plan.drain_timeout_s:g} s", "a later download is fatal")
+    _choose_scheduling(plan, user, settings.variant.from_default)
+    _choose_store_threshold(plan, user)
+    _choose_variables(plan, user)
+    return plan
+
+
+def format_table(decisions: Iterable[Decision]) -> str:
+    rows = [Decision("setting", "value", "reason"), *decisions]
+    left, middle = (max(len(row[column]) for row in rows) for column in (0, 1))
+    return "\n".join(f"  {r.setting:{left}}  {r.value:{middle}}  {r.reason}" for r in rows)
+
+
+def _choose_graphs(plan: Plan, user: UserChoices) -> None:
+    for switch in plan.switches & GRAPH_MODES:
+        if user.cudagraph_mode is not None:
+            plan.switches -= {switch}
+            plan.note("cudagraph_mode", user.cudagraph_mode, f"{_YOURS} over {switch}")
+        elif switch in _GRAPH_MODE_OF:
+            plan.cudagraph_mode = _GRAPH_MODE_OF[switch]
+            plan.note("cudagraph_mode", plan.cudagraph_mode, f"the {switch} switch")
+
+
+def _choose_scheduling(plan: Plan, user: UserChoices, ours_to_choose: bool) -> None:
+    drained = bool(plan.switches & {Switch.DRAIN, Switch.STAGING})
+    if user.async_scheduling is not None:
+        if user.async_scheduling:
+            plan.switches -= {Switch.SYNC}
+        plan.note("scheduling", "async" if user.async_scheduling else "sync", _YOURS)
+    elif Switch.SYNC in plan.switches or (ours_to_choose and not drained):
+        reason = "the sync switch" if Switch.SYNC in plan.switches else "no drain, so no overlap"
+        plan.switches |= {Switch.SYNC}
+        plan.async_scheduling = False
+        plan.note("scheduling", "sync", reason)
+    else:
+        # Never True: vLLM must stay free to turn it off for what can't overlap.
+        reason = "the drain keeps the overlap alive" if drained else "the variant has no sync"
+        plan.note("scheduling", "async where vLLM can", reason)
+
+
+def _choose_store_threshold(plan: Plan, user: UserChoices) -> None:
+    if user.offload_spec is None:
+        return
+    if user.store_threshold is not None:
+        plan.note("store_threshold", user.store_threshold, _YOURS)
+    elif user.offload_spec == "CPUOffloadingSpec":
+        plan.store_threshold = _STORE_THRESHOLD
+        plan.note("store_threshold", _STORE_THRESHOLD, "offload only blocks seen twice")
+    else:
+        plan.note("store_threshold", "unset", f"{user.offload_spec} is not known to accept it")
+
+
+def _choose_variables(plan: Plan, user: UserChoices) -> None:
+    if read_variable(user.environ, "VLLM_CONFIDENTIAL_COMPUTE", parse_bool) is False:
+        raise CcError(
+            "VLLM_CONFIDENTIAL_COMPUTE=0 contradicts --cc-aware: it keeps UVA on, which gives "
+            "wrong tokens under CC. Unset it, or pass --no-cc-aware."
+        )
+    for name, reason in (
+        ("VLLM_CONFIDENTIAL_COMPUTE", "UVA off: kernels can't read host memory"),
+        ("FLASHINFER_CONFIDENTIAL_COMPUTE", "its own detection misses Protected PCIe"),
+        ("VLLM_NO_USAGE_STATS", "a confidential server reports to nobody"),
+    ):
+        declined = read_variable(user.environ, name, parse_bool) is False
+        # Always 1 or 0: their readers take `true` for off, or refuse it.
+        plan.environ[name] = "0" if declined else "1"
+        plan.note(name, plan.environ[name], _YOURS if declined else reason)

@@ -1,0 +1,99 @@
+"""What the user asked for, by flag or by variable."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from vllm_cc.errors import CcError
+from vllm_cc.policy.switches import Variant, parse_variant
+
+T = TypeVar("T")
+
+VARIABLES = {
+    "aware": "VLLM_CC_AWARE",
+    "mode": "VLLM_CC_MODE",
+    "variant": "VLLM_CC_VARIANT",
+    "drain_timeout": "VLLM_CC_DRAIN_TIMEOUT",
+}
+CPU_PREVIEW_VARIABLE = "VLLM_CC_CPU"
+# vLLM gives a whole step as long, and a download waits for its step.
+DEFAULT_DRAIN_TIMEOUT_S = 300.0
+
+_YES = ("1", "true", "yes", "y", "on")
+_NO = ("0", "false", "no", "n", "off")
+
+
+@dataclass(frozen=True)
+class Settings:
+    aware: bool = False
+    forced: bool = False
+    variant: Variant = field(default_factory=Variant)
+    drain_timeout_s: float = DEFAULT_DRAIN_TIMEOUT_S
+
+
+def read_settings(given: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
+    """`given` holds the flags by their keys in VARIABLES, and wins over the variables."""
+    if unknown := sorted(given.keys() - VARIABLES.keys()):
+        raise CcError(f"vllm_cc has no setting {unknown[0]!r}; it has {', '.join(VARIABLES)}")
+
+    def read(key: str, parse: Callable[[str], T]) -> T | None:
+        if given.get(key) is None:
+            return read_variable(environ, VARIABLES[key], parse)
+        return _parsed(f"--cc-{key.replace('_', '-')}", as_text(given[key]), parse)
+
+    aware = read("aware", parse_bool)
+    if aware is False:
+        return Settings()
+    forced = read("mode", parse_mode) == "on"
+    variant = read("variant", parse_variant)
+    return Settings(
+        # A forced mode or a variant would mean nothing by itself, so each implies the flag.
+        aware=bool(aware or forced or variant),
+        forced=forced,
+        variant=variant or Variant(),
+        drain_timeout_s=read("drain_timeout", parse_seconds) or DEFAULT_DRAIN_TIMEOUT_S,
+    )
+
+
+def read_variable(environ: Mapping[str, str], name: str, parse: Callable[[str], T]) -> T | None:
+    text = as_text(environ.get(name, ""))
+    return _parsed(name, text, parse) if text else None
+
+
+def as_text(value: object) -> str:
+    """Joins a list, and drops the quotes that env files and compose files leave on."""
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    return text.strip().strip("'\"").strip()
+
+
+def parse_bool(text: str) -> bool:
+    if text.lower() not in _YES + _NO:
+        raise CcError(f"expected 1 or 0 (or true, false, yes, no, on, off), not {text[:40]!r}")
+    return text.lower() in _YES
+
+
+def parse_mode(text: str) -> str:
+    # YAML reads a bare `on` as true.
+    if text.lower() in _YES:
+        return "on"
+    if text.lower() == "auto":
+        return "auto"
+    raise CcError(f"expected auto or on, not {text[:40]!r}. To turn it off, use --no-cc-aware")
+
+
+def parse_seconds(text: str) -> float:
+    try:
+        seconds = float(text.lower().removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise CcError(f"expected a number of seconds above 0, not {text[:40]!r}")
+    return seconds
+
+
+def _parsed(source: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except CcError as error:
+        raise CcError(f"{source}: {error}") from None
