@@ -21,7 +21,7 @@ def write_results(
     """Replace `path` in one step, so that an interrupted run leaves its last whole file."""
     document = {
         "format_version": FORMAT_VERSION,
-        "command": _command(),
+        "command": command_line(),
         "hardware": {"cpu": _cpu_model(), "cores": len(os.sched_getaffinity(0))} | (hardware or {}),
         "versions": _versions(),
         "headline": headline,
@@ -40,7 +40,7 @@ def read_results(path: Path) -> dict[str, Any]:
     return document
 
 
-def _command() -> str:
+def command_line() -> str:
     """The command line, without the folders of the machine that ran it."""
     words = [Path(word).name if word.startswith("/") else word for word in sys.argv[1:]]
     return shlex.join(["python", "-m", f"benchmarks.{Path(sys.argv[0]).stem}", *words])

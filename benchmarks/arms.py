@@ -1,0 +1,63 @@
+"""The engines that are compared, and how each is started."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_cc.errors import CcError
+from vllm_cc.policy.settings import VARIABLES
+from vllm_cc.policy.switches import parse_variant
+
+GOLD, UNAWARE, STOCK, CC_AWARE = "gold", "unaware", "stock", "cc-aware"
+_STOCK_CC_SWITCH = {GOLD: None, UNAWARE: "0", STOCK: "1"}
+
+
+@dataclass(frozen=True)
+class Arm:
+    # One of the four names above, or a variant with + between its switches.
+    kind: str
+    # What the emulator is to emulate. None runs without it.
+    profile: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Arm":
+        kind, _, profile = text.strip().partition("@")
+        arm = cls(kind.lower().replace("_", "-"), profile or None)
+        if arm.kind == GOLD and arm.profile not in (None, "none"):
+            raise CcError(f"arm {text}: gold is stock with no emulation")
+        if arm.is_ours and arm.kind != CC_AWARE:
+            try:
+                parse_variant(arm.kind)
+            except CcError as error:
+                known = ", ".join([*_STOCK_CC_SWITCH, CC_AWARE])
+                raise CcError(f"arm {text} is not one of {known}, and {error}") from None
+        return arm
+
+    def __str__(self) -> str:
+        return f"{self.kind}@{Path(self.profile).stem}" if self.profile else self.kind
+
+    @property
+    def is_ours(self) -> bool:
+        return self.kind not in _STOCK_CC_SWITCH
+
+    def command(self, module: str, arguments: list[str], ledger: Path) -> list[str]:
+        """`python -m module arguments`, as this arm."""
+        flags = ["--cc-aware", "--cc-mode", "on"] if self.is_ours else ["--no-cc-aware"]
+        if self.is_ours and self.kind != CC_AWARE:
+            flags += ["--cc-variant", self.kind]
+        command = [sys.executable, "-m", module, *arguments, *flags]
+        if self.profile is None:
+            return command
+        emulate = ["emulate", "--profile", self.profile, "--ledger", str(ledger)]
+        if self.kind == UNAWARE:
+            # It would otherwise compute junk, as it does on real CC hardware.
+            emulate.append("--allow-mapped-memory")
+        return [sys.executable, "-m", "vllm_cc", *emulate, "--", *command]
+
+    def environment(self) -> dict[str, str]:
+        ours_to_set = {*VARIABLES.values(), "VLLM_CONFIDENTIAL_COMPUTE"}
+        environ = {name: value for name, value in os.environ.items() if name not in ours_to_set}
+        if (switch := _STOCK_CC_SWITCH.get(self.kind)) is not None:
+            environ["VLLM_CONFIDENTIAL_COMPUTE"] = switch
+        return environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}

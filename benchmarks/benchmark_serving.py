@@ -1,0 +1,239 @@
+"""Compares vLLM servers on one GPU, in interleaved rounds of `vllm bench serve`.
+
+Arguments after `--` go to every `vllm serve`. The servers run side by side, so they share the
+GPU's memory equally unless those arguments say otherwise.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import signal
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from benchmarks.arms import GOLD, STOCK, Arm
+from benchmarks.identity.check import TokenCheck
+from benchmarks.results_file import RESULTS_DIR, command_line, read_results, write_results
+from benchmarks.serving import report, summary
+from benchmarks.serving.cases import WORKLOADS, Case, parse_arms, parse_cases, split_list
+from benchmarks.serving.fleet import Fleet
+from benchmarks.serving.machine import (
+    describe_device,
+    memory_arguments,
+    on_cpu_preview,
+    read_profiles,
+)
+from benchmarks.shapes import SHAPES, write_shape
+from vllm_cc.errors import CcError
+
+_DRAFT_TOKENS = 5
+# Dummy weights never agree with their draft, so vLLM is told how many tokens to accept.
+_ACCEPTED_PER_STEP = 3.0
+_DOC_COLUMNS = (
+    "tokens_per_s",
+    "vs_gold",
+    "vs_stock",
+    "median_tpot_ms",
+    "uploads_per_step",
+    "downloads_per_step",
+    "launches_per_step",
+)
+
+
+def parse_arguments(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="benchmarks.benchmark_serving", description=__doc__)
+    add = parser.add_argument
+    model = parser.add_mutually_exclusive_group(required=True)
+    model.add_argument("--model", help="a hub name or a folder")
+    model.add_argument("--shape", type=str.lower, choices=SHAPES, help="a shape with dummy weights")
+    add("--draft-shape", choices=SHAPES, help=f"speculate {_DRAFT_TOKENS} tokens with this shape")
+    add(
+        "--arms",
+        default="gold,stock,cc-aware",
+        help="gold, unaware, stock, cc-aware, or a variant with + between its switches. Each may "
+        "end in @PROFILE, or in a bare @ for no emulation (default: %(default)s)",
+    )
+    add("--profile", default="", help="emulate these, for the arms that name none")
+    add(
+        "--case",
+        action="append",
+        metavar="WORKLOAD:CONCURRENCY[,...][:ARM,...]",
+        help=f"may be repeated. Workloads: {', '.join(WORKLOADS)} (default: decode:128)",
+    )
+    add("--rounds", type=int, default=5, help="(default: %(default)s)")
+    add(
+        "--check-tokens",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="first compare each arm's greedy tokens with the baseline's, on a seeded checkpoint",
+    )
+    add("--timeout", type=float, default=900, help="seconds for a start or a run (default: 900)")
+    add("--output", type=Path, default=RESULTS_DIR / "comparison.json")
+    add("--label", default="", help="add this run to the output file, under this name")
+    add("--logs", type=Path, help="keep the servers' logs in this folder")
+    split = words.index("--") if "--" in words else len(words)
+    args = parser.parse_args(words[:split])
+    args.serve_arguments = words[split + 1 :]
+    if args.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    return args
+
+
+class Comparison:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        profiles = split_list(args.profile)
+        arms = parse_arms(args.arms, profiles)
+        texts = args.case or ["decode:128"]
+        self._cases = [case for text in texts for case in parse_cases(text, arms, profiles)]
+        self._arms = tuple(dict.fromkeys(arm for case in self._cases for arm in case.arms))
+        self._profiles = read_profiles(self._arms)
+        self._device = describe_device()
+        self._rounds: list[summary.Round] = []
+        self._earlier_runs()  # An unreadable file is refused now, and not after the first round.
+
+    def run(self) -> bool:
+        args = self._args
+        with ExitStack() as stack:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            logs = args.logs or scratch
+            logs.mkdir(parents=True, exist_ok=True)
+            fleet = Fleet(logs)
+            stack.callback(self._finish, fleet)
+            stack.callback(fleet.stop)
+            model = args.model or str(write_shape(args.shape, scratch))
+            for arm in self._arms:
+                fleet.start(arm, [model, *self._serve_arguments(scratch)])
+            if args.check_tokens:
+                check = TokenCheck(self._arms, scratch / "seeded", logs, on_cpu_preview())
+                stack.callback(check.stop)
+            self._measure(fleet, model, check if args.check_tokens else None)
+        return not fleet.failures
+
+    def _measure(self, fleet: Fleet, model: str, check: TokenCheck | None) -> None:
+        from benchmarks.serving.load import Load  # Slow, so it loads while the servers start.
+
+        args = self._args
+        print(f"Starting {', '.join(map(str, self._arms))}", flush=True)
+        load = Load(model, "--trust-remote-code" in args.serve_arguments, args.timeout)
+        for case in self._cases:
+            load.requests(case)
+        fleet.wait_until_healthy(args.timeout)
+        if check is not None:
+            for arm, reason in check.failures(_baseline(self._arms), args.timeout).items():
+                if arm in fleet.servers:
+                    fleet.fail(arm, reason)
+        for case in self._cases:
+            fleet.warm_up(load, case)
+        for number in range(args.rounds):
+            for case in self._cases:
+                self._rounds.append(_run_round(fleet, load, case, number))
+                self._save(fleet)
+
+    def _serve_arguments(self, scratch: Path) -> list[str]:
+        args = self._args
+        words = ["--served-model-name", "benchmarked", "--disable-uvicorn-access-log"]
+        if args.shape:
+            words += ["--load-format", "dummy"]
+        if args.draft_shape:
+            speculation = {
+                "method": "draft_model",
+                "model": str(write_shape(args.draft_shape, scratch)),
+                "num_speculative_tokens": _DRAFT_TOKENS,
+                "rejection_sample_method": "synthetic",
+                "synthetic_acceptance_length": _ACCEPTED_PER_STEP,
+            }
+            words += ["--speculative-config", json.dumps(speculation)]
+        words += memory_arguments(args.serve_arguments, len(self._arms))
+        return [*words, *args.serve_arguments]
+
+    def _earlier_runs(self) -> dict[str, Any]:
+        keeps = self._args.label and self._args.output.exists()
+        return read_results(self._args.output).get("runs", {}) if keeps else {}
+
+    def _save(self, fleet: Fleet) -> dict[str, Any]:
+        args = self._args
+        rows = summary.summarize(self._rounds, set(fleet.failures))
+        run = {
+            "command": command_line(),
+            "model": f"The {args.shape} shape" if args.shape else Path(args.model).name,
+            "device": self._device["gpu"],
+            "arms": {str(arm): fleet.facts.get(str(arm), {}) for arm in self._arms},
+            "profiles": self._profiles,
+            "tokens_checked": args.check_tokens,
+            "failures": fleet.failures,
+            "summary": rows,
+            "rounds": self._rounds,
+        }
+        save_runs(args.output, self._earlier_runs() | {args.label: run}, self._device)
+        return run
+
+    def _finish(self, fleet: Fleet) -> None:
+        output = self._args.output
+        if not self._rounds or not any(each["arms"] for each in self._rounds):
+            print(f"Nothing was measured, so {output} is as it was.", file=sys.stderr)
+            return
+        run = self._save(fleet)
+        print(f"\n{report.markdown(run)}\n\nWrote {output}")
+        if importlib.util.find_spec("matplotlib") is None:
+            print("No plot: it needs matplotlib, which the `plot` extra installs.")
+        elif run["summary"]:
+            name = "-".join(filter(None, [output.stem, self._args.label]))
+            report.plot(run, output.with_name(f"{name}.png"))
+
+
+def save_runs(path: Path, runs: dict[str, Any], hardware: dict[str, Any]) -> None:
+    headline = {
+        f"{label}_{name}".lstrip("_"): value
+        for label, run in runs.items()
+        for name, value in summary.headline(run["summary"], run["arms"], bool(label)).items()
+    }
+    write_results(path, headline, hardware, runs=runs)
+
+
+def table(results: dict[str, Any]) -> str:
+    return "\n\n".join(report.markdown(run, _DOC_COLUMNS) for run in results["runs"].values())
+
+
+def _baseline(arms: tuple[Arm, ...]) -> Arm:
+    return next((arm for kind in (GOLD, STOCK) for arm in arms if arm.kind == kind), arms[0])
+
+
+def _run_round(fleet: Fleet, load: Any, case: Case, number: int) -> summary.Round:
+    # The baseline runs twice: how far it is from itself is the noise.
+    baseline = _baseline(case.arms)
+    turns = [(str(arm), arm) for arm in case.arms] + [(f"{baseline}{summary.AGAIN}", baseline)]
+    first = number % len(turns)
+    runs = {name: fleet.measure(load, case, arm) for name, arm in turns[first:] + turns[:first]}
+    done = {name: run for name, _ in turns if (run := runs[name]) is not None}
+    speeds = ", ".join(f"{name} {run['tokens_per_s']:.0f}" for name, run in done.items())
+    print(f"Round {number + 1}, {case}, tokens/s: {speeds}", flush=True)
+    return {
+        "round": number,
+        "workload": case.workload,
+        "concurrency": case.concurrency,
+        "arms": done,
+    }
+
+
+def main() -> int:
+    args = parse_arguments(sys.argv[1:])
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+    os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
+    try:
+        return 0 if Comparison(args).run() else 1
+    except CcError as error:
+        print(f"benchmark_serving: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted. The finished rounds are kept.", file=sys.stderr)
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

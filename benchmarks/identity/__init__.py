@@ -1,0 +1,1 @@
+"""Replays one scripted workload on different engines, to compare their tokens."""

@@ -1,0 +1,111 @@
+"""Starts replays as different arms, and compares their answers."""
+
+import json
+import subprocess
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from benchmarks.arms import Arm
+from benchmarks.children import Child
+from benchmarks.identity.script import MAX_MODEL_LEN, SCENARIOS
+from benchmarks.shapes import write_shape
+from vllm_cc.errors import CcError
+
+_REPLAY_MODULE = "benchmarks.identity.replay"
+# Few enough rows and blocks that rows are reused, and requests are preempted.
+_ON_GPU = {"--longest-reply": 64, "--max-num-seqs": 32, "--num-gpu-blocks-override": 160}
+_ON_CPU = {"--longest-reply": 10, "--max-num-seqs": 6, "--num-gpu-blocks-override": 28}
+_EVERYWHERE = {
+    "--max-model-len": MAX_MODEL_LEN,
+    "--max-num-batched-tokens": 192,
+    "--block-size": 16,
+    "--kv-cache-memory-bytes": 64 << 20,
+    "--gpu-memory-utilization": 0.01,
+}
+
+
+class Replay(Child):
+    def __init__(
+        self,
+        arm: Arm,
+        scenario: str,
+        model: Path,
+        requests: int,
+        stem: Path,
+        on_cpu: bool,
+        module: str = _REPLAY_MODULE,
+    ) -> None:
+        self._answers = Path(f"{stem}.json")
+        ledger = Path(f"{stem}.ledger")
+        flags: dict[str, object] = {**_EVERYWHERE, **(_ON_CPU if on_cpu else _ON_GPU)}
+        flags |= {"--scenario": scenario, "--requests": requests, "--model": model}
+        flags |= {"--answers": self._answers} | ({"--ledger": ledger} if arm.profile else {})
+        environ = arm.environment() | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        if on_cpu:
+            environ["VLLM_CC_CPU"] = "1"
+        else:
+            flags["--cudagraph-capture-sizes"] = "4 16 32 64 128"
+            environ["VLLM_BATCH_INVARIANT"] = str(int(SCENARIOS[scenario].batch_invariant))
+        arguments = [flag.replace("{model}", str(model)) for flag in SCENARIOS[scenario].flags]
+        for flag, value in flags.items():
+            arguments += [flag, *(value.split() if isinstance(value, str) else [str(value)])]
+        root = Path(__file__).parents[2]
+        super().__init__(arm.command(module, arguments, ledger), environ, Path(f"{stem}.log"), root)
+
+    def result(self, timeout_s: float) -> dict[str, Any]:
+        try:
+            status = self.process.wait(timeout_s)
+        except subprocess.TimeoutExpired:
+            raise CcError(f"the replay took over {timeout_s:g} s:\n{self.last_words()}") from None
+        finally:
+            self.stop()
+        if status != 0:
+            raise CcError(f"the replay ended with status {status}:\n{self.last_words()}")
+        return json.loads(self._answers.read_text())
+
+
+def differences(expected: dict[str, Any], actual: dict[str, Any]) -> list[str]:
+    """Names of the requests that differ in any token or logprob. An abort may fall a step apart."""
+    differing = []
+    for name, one in expected["answers"].items():
+        other = actual["answers"][name]
+        for part in ("tokens", "logprobs", "prompt_logprobs"):
+            left, right = one.get(part, []), other.get(part, [])
+            shared = min(len(left), len(right)) if one["aborted"] else None
+            if left[:shared] != right[:shared]:
+                differing.append(name)
+                break
+    return differing
+
+
+class TokenCheck:
+    """Dummy weights answer every prompt alike, so each arm also runs a small seeded checkpoint."""
+
+    def __init__(self, arms: Iterable[Arm], scratch: Path, logs: Path, on_cpu: bool) -> None:
+        model = write_shape(SCENARIOS["greedy"].shape, scratch, seeded=True)
+        self._requests = 6 if on_cpu else 96
+        self._replays = {
+            arm: Replay(arm, "greedy", model, self._requests, logs / f"{arm}.tokens", on_cpu)
+            for arm in arms
+        }
+
+    def failures(self, baseline: Arm, timeout_s: float) -> dict[Arm, str]:
+        results, failures = {}, {}
+        for arm, replay in self._replays.items():
+            try:
+                results[arm] = replay.result(timeout_s)
+            except CcError as error:
+                failures[arm] = f"checking its tokens, {error}"
+        for arm, result in results.items():
+            if baseline not in results:
+                failures[arm] = f"its tokens could not be checked, since {baseline} gave none"
+            elif wrong := differences(results[baseline], result):
+                failures[arm] = f"{len(wrong)} of {self._requests} replies differ from {baseline}'s"
+        return failures
+
+    def stop(self) -> None:
+        with ExitStack() as stack:
+            for replay in self._replays.values():
+                stack.callback(replay.stop)

@@ -1,0 +1,125 @@
+"""Runs a scripted workload on one engine, in this process, and writes down what it answered."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import EngineArgs, LLMEngine, PoolingParams, SamplingParams
+from vllm.plugins import load_general_plugins
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from benchmarks.identity.script import SCENARIOS, Request, Scenario, write_script
+from vllm_cc.bridge.emulator.ledger import read_ledger
+from vllm_cc.engine.metrics import REPORT_METHOD
+
+# A tiny model's GPU is always idle by the time the host writes, which would hide every race.
+_LAG_CYCLES = 6_000_000
+
+
+def replay(engine: Any, script: list[Request], scenario: Scenario) -> dict[str, Any]:
+    answers: dict[str, Any] = {}
+    step, last_arrival = 0, script[-1].arrives
+    while step <= last_arrival or engine.has_unfinished_requests():
+        for request in script:
+            if request.arrives == step:
+                prompt = {"prompt_token_ids": request.prompt}
+                options = _options(request, scenario)
+                engine.add_request(request.name, prompt, options, priority=request.priority)
+            elif request.aborts == step:
+                engine.abort_request([request.name])
+        if engine.has_unfinished_requests():
+            if torch.cuda.is_initialized() and step % 3:
+                torch.cuda._sleep(_LAG_CYCLES)
+            answers |= {output.request_id: output for output in engine.step()}
+        step += 1
+    aborted = {request.name for request in script if request.aborts is not None}
+    return {
+        request.name: _answer(answers.get(request.name)) | {"aborted": request.name in aborted}
+        for request in script
+    }
+
+
+def _options(request: Request, scenario: Scenario) -> Any:
+    if scenario.pooling:
+        return PoolingParams(task="embed")
+    options = dict(request.options)
+    if grammar := options.pop("structured_outputs", None):
+        options["structured_outputs"] = StructuredOutputsParams(**grammar)
+    return SamplingParams(**options)
+
+
+def _answer(output: Any) -> dict[str, Any]:
+    if output is None:
+        return {"tokens": [], "logprobs": []}
+    if not isinstance(output.outputs, list):
+        data = output.outputs.data.float().numpy().tobytes()
+        return {"tokens": [hashlib.sha256(data).hexdigest()], "logprobs": []}
+
+    def plain(logprobs: Any) -> list[dict[int, float]]:
+        return [{t: entry.logprob for t, entry in (at or {}).items()} for at in logprobs or []]
+
+    reply = output.outputs[0]
+    return {
+        "tokens": list(reply.token_ids),
+        "logprobs": plain(reply.logprobs),
+        "prompt_logprobs": plain(output.prompt_logprobs),
+    }
+
+
+def _counts(engine: Any, ledger: Path | None) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for metric in engine.get_metrics():
+        counts[metric.name] += getattr(metric, "value", getattr(metric, "count", 0))
+    if report := _plan_report(engine):
+        counts.update({f"own_{way}s": report[way]["count"] for way in ("upload", "download")})
+        counts["own_steps"] = report["steps"]
+    if ledger is not None:
+        read = read_ledger(ledger)
+        counts.update(uploads=read.uploads.count, downloads=read.downloads.count)
+        counts.update(graph_launches=read.graph_launches, kernel_launches=read.kernel_launches)
+        counts["engine_thread_downloads"] = sum(
+            thread.downloads.count for thread in read.threads if thread.tid == os.getpid()
+        )
+    return counts
+
+
+def _plan_report(engine: Any) -> dict[str, Any] | None:
+    return engine.collective_rpc(lambda worker: getattr(worker, REPORT_METHOD, lambda: None)())[0]
+
+
+def main() -> None:
+    parser = FlexibleArgumentParser(description=__doc__)
+    parser.add_argument("--scenario", choices=SCENARIOS, required=True)
+    parser.add_argument("--requests", type=int, required=True)
+    parser.add_argument("--longest-reply", type=int, required=True)
+    parser.add_argument("--answers", type=Path, required=True)
+    parser.add_argument("--ledger", type=Path)
+    load_general_plugins()
+    args = EngineArgs.add_cli_args(parser).parse_args()
+    scenario = SCENARIOS[args.scenario]
+    engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(args))
+
+    before = _counts(engine, args.ledger)
+    answers = replay(engine, write_script(scenario, args.requests, args.longest_reply), scenario)
+    counts = _counts(engine, args.ledger)
+    counts.subtract(before)
+    config = engine.vllm_config
+    found = {
+        "answers": answers,
+        "counts": counts,
+        "plan": _plan_report(engine),
+        "async_scheduling": config.scheduler_config.async_scheduling,
+        "cudagraph_mode": config.compilation_config.cudagraph_mode.name,
+        "scenario": asdict(scenario),
+    }
+    args.answers.write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()

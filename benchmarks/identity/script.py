@@ -1,0 +1,103 @@
+"""The scripted workloads. A request arrives or aborts at a given step, so every run is alike."""
+
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+VOCABULARY = 49152
+MAX_MODEL_LEN = 384
+_SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}, "n": {"type": "integer"}, "s": {"type": "string"}},
+    "required": ["ok", "n", "s"],
+}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    shape: str = "tiny"
+    # Engine flags. {model} stands for the checkpoint.
+    flags: tuple[str, ...] = ()
+    sampled: bool = True
+    # Speculation refuses some sampling options, and the CPU preview is too slow for them.
+    rare_options: bool = True
+    pooling: bool = False
+    batch_invariant: bool = True
+
+
+_DRAFT = '{"method": "draft_model", "model": "{model}", "num_speculative_tokens": 3}'
+SCENARIOS = {
+    "mixed": Scenario(),
+    "greedy": Scenario(sampled=False),
+    # Batch invariance turns off FlashAttention's tile planning, so this one keeps it.
+    "tiled": Scenario(sampled=False, batch_invariant=False),
+    "windowed": Scenario(
+        shape="tiny-windowed",
+        flags=(
+            *("--scheduling-policy", "priority"),
+            *("--logits-processors", "benchmarks.identity.processor:FavourFirstToken"),
+        ),
+    ),
+    "speculative": Scenario(flags=("--speculative-config", _DRAFT), rare_options=False),
+    "pooling": Scenario(flags=("--runner", "pooling", "--convert", "embed"), pooling=True),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    arrives: int
+    prompt: list[int]
+    options: dict[str, Any] = field(default_factory=dict)
+    priority: int = 0
+    aborts: int | None = None
+
+
+def write_script(scenario: Scenario, count: int, longest_reply: int) -> list[Request]:
+    rng = random.Random(0)
+
+    def tokens(length: int) -> list[int]:
+        return [rng.randrange(20, VOCABULARY) for _ in range(length)]
+
+    prefixes = [tokens(length) for length in (32, 64, 130)]
+    requests, step = [], 0
+    for number in range(count):
+        # Bursts fill the batch and the cache. In the gaps, steps repeat and rows fall free.
+        step += longest_reply if number % 60 == 59 else rng.choice([0, 0, 0, 1, 1, 2])
+        shared = rng.choice(prefixes) if rng.random() < 0.4 else []
+        # Repeated lengths put the same values into a row that another request has just left.
+        length = rng.choice([16, 16, rng.randint(1, 150)])
+        options = {"max_tokens": rng.randint(1, longest_reply), "temperature": 0.0, "logprobs": 2}
+        if scenario.sampled:
+            options |= _sampling_options(rng, scenario.rare_options)
+        aborts = step + rng.randint(1, longest_reply) if rng.random() < 0.1 else None
+        priority = rng.randrange(4) if "priority" in scenario.flags else 0
+        requests.append(
+            Request(f"r{number}", step, shared + tokens(length), options, priority, aborts)
+        )
+    return requests
+
+
+def _sampling_options(rng: random.Random, rare: bool) -> dict[str, Any]:
+    seeded = {"temperature": rng.choice([0.5, 1.0, 1.4]), "seed": rng.randrange(1 << 40)}
+    choices: list[tuple[float, dict[str, Any]]] = [
+        (0.5, seeded),
+        (0.15, {"top_k": rng.randint(2, 50)}),
+        (0.1, {"top_p": rng.uniform(0.5, 0.95)}),
+        (
+            0.2,
+            {"repetition_penalty": rng.uniform(0.2, 1.8), "presence_penalty": rng.uniform(-2, 2)},
+        ),
+        (0.1, {"frequency_penalty": rng.uniform(-2, 2)}),
+        (0.4, {"logprobs": None}),
+        (0.08, {"structured_outputs": {"json": _SCHEMA}}),
+    ]
+    if rare:
+        choices += [
+            (0.05, {"prompt_logprobs": 1}),
+            (0.1, {"logit_bias": {rng.randrange(VOCABULARY): rng.uniform(4, 9) for _ in range(3)}}),
+            (0.05, {"min_p": 0.05}),
+        ]
+    return {
+        k: v for chance, options in choices if rng.random() < chance for k, v in options.items()
+    }

@@ -1,0 +1,85 @@
+"""The workloads, and the cases that pair one with a concurrency."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.arms import Arm
+from vllm_cc.errors import CcError
+
+MAX_CONCURRENCY = 4096
+
+# Too long to finish within a reply, so that the grammar constrains every step.
+_ENDLESS_SCHEMA = {
+    "type": "array",
+    "minItems": 64,
+    "items": {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+        "required": ["name", "age"],
+        "additionalProperties": False,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int = 128
+    # Uniform between these. Mixed lengths keep requests arriving at every step.
+    output_tokens: tuple[int, int] = (32, 256)
+    # Requests in a run, over the concurrency.
+    waves: int = 3
+    logprobs: int | None = None
+    body: dict[str, Any] = field(default_factory=dict)
+
+
+WORKLOADS = {
+    "decode": Workload(),
+    "long": Workload(1024, (1024, 1024), waves=1),
+    "logprobs": Workload(logprobs=5),
+    "schema": Workload(body={"structured_outputs": {"json": _ENDLESS_SCHEMA}}),
+    "smoke": Workload(16, (2, 6), waves=2),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: str
+    concurrency: int
+    arms: tuple[Arm, ...]
+
+    def __str__(self) -> str:
+        return f"{self.workload} c={self.concurrency}"
+
+    @property
+    def num_requests(self) -> int:
+        return WORKLOADS[self.workload].waves * self.concurrency
+
+
+def split_list(text: str) -> list[str]:
+    return [item for item in re.split(r"[,\s]+", text) if item]
+
+
+def parse_arms(text: str, profiles: list[str]) -> tuple[Arm, ...]:
+    """An arm that names no profile of its own runs once under each of `profiles`."""
+    arms: list[Arm] = []
+    for item in split_list(text):
+        arm = Arm.parse(item)
+        spread = profiles if "@" not in item and arm.kind != "gold" else []
+        arms += [Arm(arm.kind, profile) for profile in spread] or [arm]
+    if not arms:
+        raise CcError("no arm is named")
+    return tuple(dict.fromkeys(arms))
+
+
+def parse_cases(text: str, arms: tuple[Arm, ...], profiles: list[str]) -> list[Case]:
+    """WORKLOAD:CONCURRENCY[,CONCURRENCY][:ARM,ARM]"""
+    workload, _, rest = text.partition(":")
+    levels, _, own_arms = rest.partition(":")
+    if workload not in WORKLOADS:
+        raise CcError(f"there is no workload {workload!r}; these exist: {', '.join(WORKLOADS)}")
+    numbers = split_list(levels)
+    if not numbers or not all(n.isdecimal() and 0 < int(n) <= MAX_CONCURRENCY for n in numbers):
+        raise CcError(f"{text}: give concurrencies from 1 to {MAX_CONCURRENCY}, as in decode:1,32")
+    chosen = parse_arms(own_arms, profiles) if own_arms else arms
+    return [Case(workload, int(number), chosen) for number in numbers]

@@ -1,0 +1,102 @@
+"""All arms' servers, started side by side and measured one at a time."""
+
+import functools
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from benchmarks.arms import Arm
+from benchmarks.serving.cases import Case
+from benchmarks.serving.server import VLLM_MODULE, Server, total
+from vllm_cc.bridge.emulator.ledger import read_ledger
+from vllm_cc.errors import CcError
+
+if TYPE_CHECKING:
+    from benchmarks.serving.load import Load
+
+
+class Fleet:
+    """An arm that fails is reported and stopped, and the others go on."""
+
+    def __init__(self, folder: Path) -> None:
+        self.servers: dict[Arm, Server] = {}
+        self.failures: dict[str, str] = {}
+        self.facts: dict[str, dict[str, Any]] = {}
+        self._folder = folder
+
+    def start(self, arm: Arm, serve_arguments: list[str]) -> None:
+        def command(listen: list[str]) -> list[str]:
+            return arm.command(VLLM_MODULE, ["serve", *serve_arguments, *listen], self._ledger(arm))
+
+        self.servers[arm] = Server(command, arm.environment(), self._folder / f"{arm}.log")
+
+    def wait_until_healthy(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        for arm, server in list(self.servers.items()):
+            with self.guarding(arm):
+                server.wait_until_healthy(deadline)
+                plans = [s.labels for s in server.metrics() if s.name == "vllm_cc:info"]
+                if bool(plans) != arm.is_ours:
+                    raise CcError(f"its plan is {'on' if plans else 'off'}, which it should not be")
+                self.facts[str(arm)] = {"plan": plans[0] if plans else None}
+
+    def warm_up(self, load: "Load", case: Case) -> None:
+        arms = [arm for arm in case.arms if arm in self.servers]
+        errors = load.warm_up(case, [self.servers[arm].url for arm in arms])
+        for arm, error in zip(arms, errors, strict=True):
+            if error is not None:
+                self.fail(arm, f"warming up: {error}")
+
+    def measure(self, load: "Load", case: Case, arm: Arm) -> dict[str, float] | None:
+        if arm not in self.servers:
+            return None
+        with self.guarding(arm):
+            server = self.servers[arm]
+            before = self._counts(arm)
+            measured = load.run(case, server.url)
+            counts = {name: count - before[name] for name, count in self._counts(arm).items()}
+            self.facts[str(arm)]["gpu_memory_mib"] = server.gpu_memory_mib()
+            measured |= {name: counts.pop(name) for name in ("steps", "preemptions")}
+            steps = measured["steps"]
+            return measured | {f"{name}_per_step": n / steps for name, n in counts.items() if steps}
+        return None
+
+    def fail(self, arm: Arm, reason: str) -> None:
+        self.failures[str(arm)] = reason.replace(str(self._folder), "").replace(sys.prefix, "")
+        print(f"FAILED {arm}: {reason}", file=sys.stderr, flush=True)
+        if server := self.servers.pop(arm, None):
+            server.stop()
+
+    @contextmanager
+    def guarding(self, arm: Arm) -> Iterator[None]:
+        try:
+            yield
+        except (CcError, OSError) as error:
+            self.fail(arm, str(error))
+
+    def stop(self) -> None:
+        with ExitStack() as stack:
+            for server in self.servers.values():
+                server.process.terminate()
+                stack.callback(server.stop)
+
+    def _counts(self, arm: Arm) -> dict[str, float]:
+        count = functools.partial(total, self.servers[arm].metrics())
+        counts = {
+            "steps": count("vllm:iteration_tokens_total_count"),
+            "preemptions": count("vllm:num_preemptions_total"),
+        }
+        if arm.is_ours:
+            for direction in ("upload", "download"):
+                counts[f"own_{direction}s"] = count("vllm_cc:crossings_total", direction=direction)
+        if arm.profile is not None:
+            ledger = read_ledger(self._ledger(arm))
+            counts["uploads"], counts["downloads"] = ledger.uploads.count, ledger.downloads.count
+            counts["launches"] = ledger.kernel_launches + ledger.graph_launches
+        return counts
+
+    def _ledger(self, arm: Arm) -> Path:
+        return self._folder / f"{arm}.ledger"

@@ -1,0 +1,87 @@
+"""A comparison as a Markdown table and as a plot."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.serving.summary import AGAIN
+
+COLUMNS = {
+    "tokens_per_s": ("tokens/s", ",.0f"),
+    "vs_gold": ("over gold", ".2f"),
+    "vs_stock": ("over stock", ".2f"),
+    "gap_recovered": ("gap recovered", ".0%"),
+    "median_tpot_ms": ("TPOT, ms", ".1f"),
+    "p99_tpot_ms": ("p99 TPOT", ".1f"),
+    "median_ttft_ms": ("TTFT, ms", ".0f"),
+    "p99_ttft_ms": ("p99 TTFT", ".0f"),
+    "uploads_per_step": ("uploads a step", ".1f"),
+    "downloads_per_step": ("downloads a step", ".1f"),
+    "launches_per_step": ("launches a step", ".0f"),
+}
+_WITHOUT_LEDGER = {"uploads_per_step", "downloads_per_step"}
+
+
+def markdown(run: dict[str, Any], columns: Sequence[str] = tuple(COLUMNS)) -> str:
+    rows = run["summary"]
+    shown = [name for name in columns if any(_cell(row, name) for row in rows)]
+    lines = [["case", "arm", *(COLUMNS[name][0] for name in shown)], ["---"] * (2 + len(shown))]
+    last_case = None
+    for row in rows:
+        case = f"{row['workload']}, c={row['concurrency']}"
+        arm = row["arm"]
+        cells = [_cell(row, name) for name in shown]
+        if arm.endswith(AGAIN):
+            arm += f": {_with_range(row['vs_itself'], '.2f')} of itself"
+            cells = [_cell(row, name) if name == "tokens_per_s" else "" for name in shown]
+        lines.append([case if case != last_case else "", arm, *cells])
+        last_case = case
+    table = "\n".join("| " + " | ".join(line) + " |" for line in lines)
+    failures = "".join(f"\n\n**{arm} FAILED:** {why}" for arm, why in run["failures"].items())
+    return f"{caption(run)}\n\n{table}{failures}"
+
+
+def caption(run: dict[str, Any]) -> str:
+    counts = sorted({row["rounds"] for row in run["summary"]} or {0})
+    rounds = " or ".join(map(str, counts))
+    profiles = {arm.partition("@")[2] for arm in run["arms"]} - {"", "none"}
+    emulation = "an arm with @ is emulated" if profiles else "no emulation"
+    return f"{run['model']} on {run['device']}; {emulation}. Median (range) of {rounds} rounds."
+
+
+def plot(run: dict[str, Any], path: Path, arms: Sequence[str] | None = None) -> None:
+    from matplotlib.figure import Figure
+
+    rows = [r for r in run["summary"] if not r["arm"].endswith(AGAIN)]
+    names = list(arms or dict.fromkeys(row["arm"] for row in rows))
+    cases = list(dict.fromkeys((row["workload"], row["concurrency"]) for row in rows))
+    figure = Figure(figsize=(max(7.5, 3 + 1.2 * len(cases)), 4.2), layout="constrained")
+    axes = figure.subplots()
+    width = 0.8 / len(names)
+    for index, name in enumerate(names):
+        own = [row for row in rows if row["arm"] == name]
+        offset = (index - (len(names) - 1) / 2) * width
+        places = [cases.index((row["workload"], row["concurrency"])) + offset for row in own]
+        middle, low, high = ([row["tokens_per_s"][i] for row in own] for i in range(3))
+        below = [m - bound for m, bound in zip(middle, low, strict=True)]
+        above = [bound - m for m, bound in zip(middle, high, strict=True)]
+        axes.bar(places, middle, width, yerr=[below, above], capsize=2, label=name)
+    axes.set_xticks(range(len(cases)), [f"{workload}\nc={level}" for workload, level in cases])
+    axes.set_ylabel("output tokens/s")
+    axes.set_title(caption(run), fontsize=9, loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    figure.savefig(path, dpi=110)
+
+
+def _cell(row: dict[str, Any], name: str) -> str:
+    if name in row:
+        return _with_range(row[name], COLUMNS[name][1])
+    if name in _WITHOUT_LEDGER and f"own_{name}" in row:
+        return _with_range(row[f"own_{name}"], COLUMNS[name][1]) + " of ours"
+    return ""
+
+
+def _with_range(figures: list[float], style: str) -> str:
+    middle, low, high = (format(figure, style) for figure in figures)
+    return middle if low == high else f"{middle} ({low} to {high})"

@@ -1,0 +1,84 @@
+"""From rounds to medians, ranges and headline figures. A ratio is taken within its round."""
+
+from collections import defaultdict
+from statistics import median
+from typing import Any
+
+from benchmarks.arms import CC_AWARE, GOLD, STOCK, UNAWARE
+
+AGAIN = " again"
+Round = dict[str, Any]
+
+
+def summarize(rounds: list[Round], failed: set[str]) -> list[dict[str, Any]]:
+    """One row for each case and arm, with [median, lowest, highest] of each measure."""
+    values: dict[tuple[str, int, str], dict[str, list[float]]] = {}
+    for each in rounds:
+        runs = {arm: run for arm, run in each["arms"].items() if _server_of(arm) not in failed}
+        speeds = {arm: run["tokens_per_s"] for arm, run in runs.items()}
+        for arm, run in runs.items():
+            row = values.setdefault((each["workload"], each["concurrency"], arm), defaultdict(list))
+            for name, value in (run | _ratios(arm, speeds)).items():
+                row[name].append(value)
+    return [
+        {"workload": workload, "concurrency": concurrency, "arm": arm}
+        | {"rounds": len(row["tokens_per_s"])}
+        | {name: [median(found), min(found), max(found)] for name, found in row.items()}
+        for (workload, concurrency, arm), row in values.items()
+    ]
+
+
+def headline(
+    rows: list[dict[str, Any]], facts: dict[str, dict[str, Any]], across_profiles: bool = False
+) -> dict[str, float]:
+    """Each figure is the worst median over the concurrencies."""
+    figures: dict[str, float] = {}
+
+    def keep(worst: Any, name: str, value: float) -> None:
+        figures[name] = round(worst(value, figures.get(name, value)), 4)
+
+    for row in rows:
+        kind, _, profile = row["arm"].partition("@")
+        prefix = "" if row["workload"] == "decode" else row["workload"] + "_"
+        wanted = []
+        if row["arm"].endswith(AGAIN):
+            keep(max, prefix + "baseline_spread", max(abs(r - 1) for r in row["vs_itself"]))
+        elif kind == UNAWARE:
+            wanted = [(min, "unaware_ratio", "vs_gold")]
+        elif kind == CC_AWARE:
+            by_profile = f"{profile}_" if profile and not across_profiles else ""
+            wanted = [(min, f"{by_profile}vs_gold", "vs_gold")]
+            wanted += [(min, "vs_stock", "vs_stock")]
+            wanted += [(max, name, name) for name in ("uploads_per_step", "downloads_per_step")]
+            memory = [facts.get(a, {}).get("gpu_memory_mib") for a in _with_stock(row["arm"])]
+            if memory[0] and memory[1]:
+                keep(max, "gpu_memory_vs_stock", memory[0] / memory[1])
+        for worst, name, measure in wanted:
+            if measure in row:
+                keep(worst, prefix + name, row[measure][0])
+    return figures
+
+
+def _ratios(arm: str, speeds: dict[str, float]) -> dict[str, float]:
+    speed = speeds[arm]
+    if arm.endswith(AGAIN):
+        return {"vs_itself": speed / speeds[_server_of(arm)]}
+    gold = next((s for name, s in speeds.items() if name in (GOLD, f"{GOLD}@none")), None)
+    stock = speeds.get(_with_stock(arm)[1])
+    ratios = {}
+    if gold and not arm.startswith(GOLD):
+        ratios["vs_gold"] = speed / gold
+    if stock and not arm.startswith((GOLD, STOCK)):
+        ratios["vs_stock"] = speed / stock
+        if gold and gold > stock:
+            ratios["gap_recovered"] = (speed - stock) / (gold - stock)
+    return ratios
+
+
+def _server_of(arm: str) -> str:
+    return arm.removesuffix(AGAIN)
+
+
+def _with_stock(arm: str) -> tuple[str, str]:
+    _, at, profile = arm.partition("@")
+    return arm, STOCK + at + profile

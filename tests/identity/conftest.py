@@ -1,0 +1,58 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from benchmarks.arms import Arm
+from benchmarks.identity.check import Replay
+from benchmarks.identity.script import SCENARIOS
+
+REQUESTS_ON_GPU, REQUESTS_ON_CPU = 600, 24
+FAULTY = "faulty"
+
+
+class Replays:
+    """Runs each replay once, and as many side by side as there are cores to spare."""
+
+    def __init__(self, folder, seeded_model):
+        self._folder, self._seeded_model = folder, seeded_model
+        self.pool = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 1))
+        self._started = {}
+
+    def start(self, scenario, arm, on_cpu):
+        key = scenario, arm, on_cpu
+        if key not in self._started:
+            model = self._seeded_model(SCENARIOS[scenario].shape)
+            self._started[key] = self.pool.submit(self._run, model, *key)
+        return self._started[key]
+
+    def _run(self, model, scenario, arm, on_cpu):
+        stem = self._folder / f"{scenario}-{arm}-{'cpu' if on_cpu else 'gpu'}"
+        requests = REQUESTS_ON_CPU if on_cpu else REQUESTS_ON_GPU
+        fault = {"module": "tests.identity.replay_with_fault"} if arm == FAULTY else {}
+        started_as = Arm.parse("cc-aware" if fault else arm)
+        return Replay(started_as, scenario, model, requests, stem, on_cpu, **fault).result(500)
+
+
+@pytest.fixture(scope="session")
+def replays(tmp_path_factory, seeded_model):
+    started = Replays(Path(tmp_path_factory.mktemp("replays")), seeded_model)
+    yield started
+    started.pool.shutdown(cancel_futures=True)
+
+
+@pytest.fixture
+def on_cpu(replays):
+    return lambda scenario, arm: replays.start(scenario, arm, on_cpu=True).result()
+
+
+@pytest.fixture(scope="session")
+def on_gpu(replays, request):
+    # An engine takes a minute to start, so those of all the selected tests start now.
+    for item in request.session.items:
+        wanted = getattr(item, "callspec", None) and item.callspec.params
+        if "on_gpu" in item.fixturenames and wanted:
+            for arm in ("gold", wanted["arm"]):
+                replays.start(wanted["scenario"], arm, on_cpu=False)
+    return lambda scenario, arm: replays.start(scenario, arm, on_cpu=False).result()

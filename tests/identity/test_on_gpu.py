@@ -1,0 +1,104 @@
+"""Our tokens and logprobs are stock's, bit for bit.
+
+Emulation makes copies block, which hides races, so the scenarios run with and without it.
+`@none` only counts.
+"""
+
+from statistics import mean
+
+import pytest
+
+from benchmarks.identity.check import differences
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
+
+
+def runs(*pairs):
+    return pytest.mark.parametrize(("scenario", "arm"), [pair.split() for pair in pairs])
+
+
+def per_step(result, name):
+    return result["counts"][name] / result["counts"]["vllm:iteration_tokens_total"]
+
+
+@runs(
+    "mixed cc-aware",
+    "mixed cc-aware@h200",
+    "mixed default+no-probed-route+staged-route",
+    "windowed cc-aware",
+    "windowed cc-aware@harsh",
+    "speculative cc-aware",
+    "speculative cc-aware@h200",
+    "pooling cc-aware",
+    "pooling cc-aware@h200",
+)
+def test_answers_equal_stocks(on_gpu, scenario, arm):
+    expected, actual = on_gpu(scenario, "gold"), on_gpu(scenario, arm)
+    assert differences(expected, actual) == []
+    finished = [answer for answer in actual["answers"].values() if not answer["aborted"]]
+    assert len(finished) >= 500
+    assert len({token for answer in finished for token in answer["tokens"]}) >= 400
+    counts = actual["counts"]
+    assert counts["own_uploads"] > 0 and actual["cudagraph_mode"] != "NONE"
+    if scenario != "pooling":
+        assert counts["vllm:num_preemptions"] > 0 and counts["vllm:prefix_cache_hits"] > 0
+    if scenario == "speculative":
+        accepted = counts["vllm:spec_decode_num_accepted_tokens"]
+        assert 0 < accepted < counts["vllm:spec_decode_num_draft_tokens"]
+    if scenario == "mixed":
+        assert "mixed-graphs" in actual["plan"]["switches"]
+    if "@" in arm:
+        assert actual["plan"]["mode"] == "on"
+        assert actual["plan"]["upload_route"] == ("staged" if "harsh" in arm else "pageable")
+
+
+@runs("mixed faulty")
+def test_a_wrongly_skipped_upload_is_caught(on_gpu, scenario, arm):
+    assert differences(on_gpu(scenario, "gold"), on_gpu(scenario, arm))
+
+
+@runs("tiled cc-aware@none")
+def test_whole_graphs_are_right_with_tile_planning_on(on_gpu, scenario, arm):
+    """Rounding now differs, so replies may part at a near tie, but not by more before it."""
+    expected, actual = on_gpu(scenario, "gold"), on_gpu(scenario, arm)
+    assert "mixed-graphs" in actual["plan"]["switches"]
+    gaps = []
+    for name, one in expected["answers"].items():
+        other = actual["answers"][name]
+        pairs = zip(
+            one["tokens"], other["tokens"], one["logprobs"], other["logprobs"], strict=False
+        )
+        for left, right, left_logprobs, right_logprobs in pairs:
+            gaps.append(abs(left_logprobs[str(left)] - right_logprobs[str(right)]))
+            if left != right:
+                break
+    print(f"{len(gaps)} logprobs, mean gap {mean(gaps):.4f}, largest {max(gaps):.4f}")
+    assert len(gaps) > 2000 and mean(gaps) < 0.05 and max(gaps) < 0.5
+
+
+@runs("tiled cc-aware@none")
+def test_our_counters_agree_with_the_ledger(on_gpu, scenario, arm):
+    counts = on_gpu(scenario, arm)["counts"]
+    assert (counts["own_uploads"], counts["own_downloads"]) == (
+        counts["uploads"],
+        counts["downloads"],
+    )
+    assert counts["uploads"] <= counts["downloads"] * 1.05
+    assert counts["engine_thread_downloads"] == 0
+
+
+VARIANTS = ["none", "v1", "v4", "v5", "v8", "v9", "piecewise", "v10c", "sync"]
+
+
+@runs(*(f"mixed {variant}@none" for variant in VARIANTS))
+def test_variant_is_right_and_does_what_it_says(on_gpu, scenario, arm):
+    actual, base = on_gpu(scenario, arm), on_gpu(scenario, "none@none")
+    variant, counts = arm.removesuffix("@none"), actual["counts"]
+    assert differences(on_gpu(scenario, "gold"), actual) == []
+    assert actual["plan"]["switches"] == variant
+    assert actual["async_scheduling"] == (variant != "sync")
+    graphs = {"v9": "FULL", "piecewise": "PIECEWISE"}.get(variant, "FULL_AND_PIECEWISE")
+    assert actual["cudagraph_mode"] == graphs
+    assert (per_step(actual, "uploads") < per_step(base, "uploads") / 2) == (variant == "v1")
+    assert (counts["engine_thread_downloads"] < counts["downloads"] / 2) == (variant == "v10c")
+    assert (counts["own_downloads"] > 0) == (variant in ("v4", "v5", "v8", "v10c"))
