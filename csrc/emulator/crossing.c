@@ -22,7 +22,7 @@ void traffic_add(Traffic *traffic, Place target, Place source, uint64_t bytes) {
         return;
     }
     if (!to_device || !several_contexts() || source.device != target.device) return;
-    // Pooled and virtual memory name no context: it is taken for that of the framework, not a worker.
+    // Pooled and virtual memory name no context, and are taken to be the primary one's.
     if (source.context != target.context && source.device >= 0) {
         Context named = source.context ?: target.context;
         if (!(source.context && target.context) && is_primary_context(named)) return;

@@ -46,7 +46,7 @@ static Form *form_for(const char *name, int version, bool per_thread) {
     return best;
 }
 
-// A newer driver may have changed the signature. If so, it gives the known version another function.
+// If a newer driver changed the signature, it gives the known version another function.
 static bool is_known_form(const Form *form, const void *function, int version, uint64_t flags) {
     if (version <= NEWEST_KNOWN_VERSION) return true;
     int known_version = form->since > NEWEST_KNOWN_VERSION ? form->since : NEWEST_KNOWN_VERSION;

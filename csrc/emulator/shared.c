@@ -15,6 +15,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+_Static_assert(sizeof(Bridge) <= 16384, "settings.py makes a file of this size");
+
 Bridge *bridge;
 Settings settings;
 static Ledger *ledger;
@@ -77,20 +79,30 @@ static Row *claim_row(void) {
 
 static inline Row *row(void) { return own_row ? own_row : (own_row = claim_row()); }
 
-static inline uint64_t add(_Atomic uint64_t *counter, uint64_t amount) {
-    return atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
+// Only the shared row has several writers, and needs the slower, locked addition.
+static inline uint64_t add(const Row *owner, _Atomic uint64_t *counter, uint64_t amount) {
+    if (!owner->pid) return atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
+    uint64_t before = atomic_load_explicit(counter, memory_order_relaxed);
+    atomic_store_explicit(counter, before + amount, memory_order_relaxed);
+    return before;
 }
 
 void ledger_count_crossings(Direction direction, uint64_t count, uint64_t bytes, int64_t blocked) {
     Row *own = row();
     Tally *tally = &own->crossings[direction];
-    add(&tally->bytes, bytes);
-    add(&tally->blocked, blocked);
-    uint64_t before = add(&tally->count, count);
+    add(own, &tally->bytes, bytes);
+    add(own, &tally->blocked, blocked);
+    uint64_t before = add(own, &tally->count, count);
     // Threads rename themselves, but asking is a system call: ask ever more rarely.
     if ((before & (before - 1)) == 0 && own->pid) prctl(PR_GET_NAME, own->name);
 }
 
-void ledger_count_kernel_launch(void) { add(&row()->kernel_launches, 1); }
+void ledger_count_kernel_launch(void) {
+    Row *own = row();
+    add(own, &own->kernel_launches, 1);
+}
 
-void ledger_count_graph_launch(void) { add(&row()->graph_launches, 1); }
+void ledger_count_graph_launch(void) {
+    Row *own = row();
+    add(own, &own->graph_launches, 1);
+}

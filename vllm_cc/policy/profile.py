@@ -125,7 +125,7 @@ def _from_document(name: str, document: dict[str, Any]) -> Profile:
     version = document.get("format_version")
     if version is None:
         raise CcError(f"it needs the line 'format_version = {FORMAT_VERSION}'")
-    if version != FORMAT_VERSION:
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise CcError(f"it has format version {version!r}; this release reads {FORMAT_VERSION}")
 
     values: dict[str, Any] = {}
@@ -149,6 +149,12 @@ def _from_document(name: str, document: dict[str, Any]) -> Profile:
             raise CcError(f'write {key} = VALUE, or {key} = {{ value = VALUE, source = "..." }}')
         values[key] = _checked(key, entry["value"])
         sources[key] = str(entry.get("source", "No source given"))
+
+    # A line added at the end of a probe's file lands in this table, where it would do nothing.
+    measured = document.get("measurements")
+    for key in measured if isinstance(measured, dict) else ():
+        if key in _COSTS:
+            raise CcError(f"{key} is a cost: set it above the line [measurements]")
 
     if missing := [key for key in _COSTS if key not in values]:
         raise CcError(f'it lacks {", ".join(missing)}. Add them, or the line base = "h200"')

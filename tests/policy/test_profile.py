@@ -1,0 +1,77 @@
+import dataclasses
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vllm_cc.errors import CcError
+from vllm_cc.policy.profile import built_in_profiles, format_profile, load_profile
+
+HEADER = 'format_version = 1\nbase = "h200"\n'
+seeded = settings(derandomize=True, max_examples=50, deadline=None, database=None)
+
+
+@pytest.mark.parametrize("name", built_in_profiles())
+def test_each_built_in_number_has_a_source(name):
+    sources = load_profile(name).sources
+    assert len(sources) == 15
+    assert all(text.startswith(("The paper", "Tinfoil", "Assumed")) for text in sources.values())
+
+
+def test_harsh_differs_from_h200_in_three_costs():
+    harsh, h200 = (dataclasses.asdict(load_profile(name)) for name in ("Harsh", "h200"))
+    changed = {key: harsh[key] for key in harsh["sources"] if harsh[key] != h200[key]}
+    assert changed == {"toll_us": 330, "async_pageable_bytes": 0, "batch_pays_per_piece": True}
+
+
+def test_contexts_add_bandwidth_up_to_the_published_figure():
+    curve = [load_profile("h200").total_h2d_gbps(contexts) for contexts in (1, 2, 8, 24, 48)]
+    assert (curve[0], curve[3], curve[4]) == pytest.approx((10.03, 35, 35))
+    assert all(fewer < more for fewer, more in itertools.pairwise(curve[:4]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_files_are_read_as_editors_save_them(tmp_path, encoding, newline):
+    path = tmp_path / "mine.toml"
+    path.write_text(HEADER + "toll_us = 50  # µs\nmax_contexts = 18.0", encoding, newline=newline)
+    profile = load_profile(path)
+    assert (profile.name, profile.toll_us, profile.max_contexts) == ("mine", 50, 18)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "format_version = 1"),
+        ("format_version = 2", "format version 2"),
+        ("format_version = 1", "lacks toll_us"),
+        ('format_version = 1\nbase = "a100"', "base 'a100'"),
+        (HEADER + "toll_us = 3,5", "line 3"),
+        (HEADER + "tol_us = 1", "did you mean toll_us"),
+        (HEADER + 'toll_us = "35 us"', "must be a number"),
+        (HEADER + "toll_us = nan", "between"),
+        (HEADER + "h2d_gbps = 0", "between"),
+        (HEADER + "max_contexts = 2.5", "whole number"),
+        (HEADER + "batch_pays_per_piece = 1", "true or false"),
+        (HEADER + "toll_us = { source = 'x' }", "value = VALUE"),
+        (HEADER + "[measurements]\ntoll_us = 9", "above"),
+        pytest.param("#" * (1 << 21), "1 MiB", id="huge"),
+    ],
+)
+def test_a_bad_profile_names_its_fault(tmp_path, text, message):
+    (tmp_path / "bad.toml").write_text(text)
+    with pytest.raises(CcError, match=message):
+        load_profile(tmp_path / "bad.toml")
+
+
+@seeded
+@given(st.text(), st.floats(0, 1e6), st.integers(1, 256), st.booleans())
+def test_a_written_profile_reads_back_the_same(tmp_path_factory, text, toll, contexts, per_piece):
+    base = load_profile("h200")
+    costs = {"toll_us": toll, "max_contexts": contexts, "batch_pays_per_piece": per_piece}
+    sources = dict.fromkeys(base.sources, text)
+    profile = dataclasses.replace(base, name="saved", description=text, sources=sources, **costs)
+    path = tmp_path_factory.getbasetemp() / "saved.toml"
+    path.write_text(format_profile(profile, {"notes": {text: text}, "absent": None}), "utf-8")
+    assert load_profile(path) == profile
