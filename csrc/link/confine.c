@@ -118,8 +118,8 @@ void confine(int count, char **words) {
     close_inherited_files();
     /* So that it cannot outrank the regulator. */
     require(setrlimit(RLIMIT_RTPRIO, &(struct rlimit){0, 0}) == 0, "forbid real-time priority");
-    become((uid_t)parse_number(words[2], 0, UINT32_MAX), (gid_t)parse_number(words[3], 0, UINT32_MAX),
-           words[4]);
+    become((uid_t)parse_number(words[2], 0, UINT32_MAX),
+           (gid_t)parse_number(words[3], 0, UINT32_MAX), words[4]);
     require(drop_capabilities(), "drop capabilities");
     forbid_vsock();
 

@@ -10,6 +10,7 @@
 #include <string.h>
 
 #include "arguments.h"
+#include "bytes.h"
 #include "keys.h"
 
 #define OWN_WORDS 8
@@ -23,7 +24,7 @@
 
 static size_t ring_cells(int64_t span, int64_t tick) {
     int64_t cells = span / tick;
-    return cells < MIN_RING_CELLS ? MIN_RING_CELLS : cells > MAX_RING_CELLS ? MAX_RING_CELLS : cells;
+    return cells < MIN_RING_CELLS ? MIN_RING_CELLS : smaller(cells, MAX_RING_CELLS);
 }
 
 static struct subnets parse_subnets(char *list) {
@@ -49,7 +50,8 @@ static union endpoint parse_endpoint(const char *host, const char *port) {
     return endpoint;
 }
 
-static void remote_init(struct remote *remote, const struct terms *terms, char **words) {
+static void remote_init(struct remote *remote, const struct link *link, char **words) {
+    const struct terms *terms = &link->terms;
     uint8_t fingerprint[FINGERPRINT_BYTES];
     size_t length;
     if (!OPENSSL_hexstr2buf_ex(fingerprint, sizeof fingerprint, &length, words[1], '\0') ||
@@ -59,7 +61,10 @@ static void remote_init(struct remote *remote, const struct terms *terms, char *
     remote->name = words[0];
     remote->endpoint = parse_endpoint(words[2], words[3]);
     remote->subnets = parse_subnets(words[4]);
-    peer_init(&remote->peer, terms, fingerprint, ring_cells(OUTGOING_RING_SPAN, terms->tick),
+    /* By address and not by key, so that the ends agree even when a config pins a wrong key. */
+    bool initiates = link->subnets.network[0] < remote->subnets.network[0];
+    peer_init(&remote->peer, terms, fingerprint, initiates,
+              ring_cells(OUTGOING_RING_SPAN, terms->tick),
               ring_cells(INCOMING_RING_SPAN, terms->tick));
     remote->packer.ring = &remote->peer.outgoing;
     /* So that after a restart no fragment joins one that the peer still holds from before. */
@@ -86,5 +91,5 @@ void link_init(struct link *link, int count, char **words) {
     if (!(link->remotes = aligned_alloc(_Alignof(struct remote), peers * sizeof(struct remote))))
         FAIL("out of memory");
     for (int i = 0; i < peers; i++)
-        remote_init(&link->remotes[i], &link->terms, words + OWN_WORDS + i * PEER_WORDS);
+        remote_init(&link->remotes[i], link, words + OWN_WORDS + i * PEER_WORDS);
 }

@@ -5,11 +5,11 @@
 #include "keys.h"
 
 void peer_init(struct peer *peer, const struct terms *terms, const uint8_t *fingerprint,
-               size_t outgoing_cells, size_t incoming_cells) {
+               bool initiates, size_t outgoing_cells, size_t incoming_cells) {
     *peer = (struct peer){
         .terms = terms,
-        .initiates = memcmp(terms->fingerprint, fingerprint, FINGERPRINT_BYTES) < 0,
-        .handshake_began_at = -HANDSHAKE_MIN_INTERVAL,
+        .initiates = initiates,
+        .handshake_began_at = INT64_MIN / 2, /* never */
         .problem = PROBLEM_NO_ANSWER,
     };
     memcpy(peer->fingerprint, fingerprint, FINGERPRINT_BYTES);
@@ -169,7 +169,7 @@ void peer_receive(struct peer *peer, int64_t now, const uint8_t *bytes, size_t l
     bool right_size = length == peer->terms->datagram_bytes;
     if (!right_size || !datagram_parse(&datagram, bytes, length)) {
         peer->counters.cells_altered++;
-        if (!peer->current && length >= MIN_DATAGRAM_BYTES && bytes[HEADER_KIND_AT] == KIND_HANDSHAKE)
+        if (!peer->current && length > HEADER_BYTES && bytes[HEADER_KIND_AT] == KIND_HANDSHAKE)
             peer->problem = bytes[0] != PROTOCOL_VERSION ? PROBLEM_OTHER_VERSION
                             : right_size                 ? PROBLEM_HANDSHAKE
                                                          : PROBLEM_OTHER_SIZE;

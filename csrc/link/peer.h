@@ -1,7 +1,7 @@
 /* The lasting connection to one peer: which session is in use, and when to make another.
  *
- * The node with the lower fingerprint starts every handshake. A session is `next` until both
- * ends can read it, then `current`, then briefly `previous`, for cells still on their way.
+ * One of the two ends starts every handshake. A session is `next` until both ends can read it,
+ * then `current`, then briefly `previous`, for cells still on their way.
  */
 #pragma once
 
@@ -24,7 +24,7 @@ struct peer {
 };
 
 void peer_init(struct peer *peer, const struct terms *terms, const uint8_t *fingerprint,
-               size_t outgoing_cells, size_t incoming_cells);
+               bool initiates, size_t outgoing_cells, size_t incoming_cells);
 /* Writes the datagram for the next tick. Only a peer that is not connected may have none. */
 bool peer_next_datagram(struct peer *peer, int64_t now, uint8_t *datagram);
 void peer_receive(struct peer *peer, int64_t now, const uint8_t *bytes, size_t length);

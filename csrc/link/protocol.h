@@ -47,7 +47,8 @@
 
 #define MIN_DATAGRAM_BYTES 512
 #define MAX_DATAGRAM_BYTES 9000
-#define MAX_PACKET_BYTES 1500
+/* The device's MTU. Larger packets need fewer headers and ACKs, but a lost cell costs more. */
+#define MAX_PACKET_BYTES 4000
 #define MAX_PEERS 31
 /* A node's own address, and the subnet that it is a gateway for. */
 #define MAX_SUBNETS 2

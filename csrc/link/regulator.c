@@ -8,9 +8,7 @@
 #include "link.h"
 
 /* How late a sleeper wakes depends on the load, so the end of each wait is spent spinning. */
-#ifndef SPIN_BEFORE_DEADLINE
 #define SPIN_BEFORE_DEADLINE (40 * MICROSECOND)
-#endif
 #define RECEIVE_BATCH 4
 #define MAX_BATCHES_A_TICK 16
 

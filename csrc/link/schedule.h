@@ -9,11 +9,9 @@ struct schedule {
     int64_t deadline;
 };
 
-/* Each deadline lies a secret, random way into the first part of its tick. Without that, load
- * shows in the gaps between cells, as a few hundred nanoseconds of cache misses. */
-#ifndef DITHER_PERCENT
+/* Each deadline lies a secret, random way into the first part of its tick. That buries the small
+ * delays that load causes, such as cache misses, in noise which load does not cause. */
 #define DITHER_PERCENT 25
-#endif
 
 /* Moves on from a send that began and ended at these times, and returns the ticks given up.
  * The next send begins at least half a tick after this one began. Since a stall can come in the

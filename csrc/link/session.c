@@ -39,8 +39,7 @@ void terms_init(struct terms *terms, EVP_PKEY *key) {
                                 terms->datagram_bytes, terms->tick);
     X509 *certificate = key_certificate(key);
     SSL_CTX *tls = terms->tls = SSL_CTX_new(DTLS_method());
-    if (!tls || !key_fingerprint(key, terms->fingerprint) ||
-        !SSL_CTX_set_min_proto_version(tls, DTLS1_2_VERSION) ||
+    if (!tls || !SSL_CTX_set_min_proto_version(tls, DTLS1_2_VERSION) ||
         !SSL_CTX_set_max_proto_version(tls, DTLS1_2_VERSION) ||
         !SSL_CTX_set_cipher_list(tls, CIPHER_SUITE) || !SSL_CTX_set1_groups_list(tls, KEY_CURVE) ||
         !SSL_CTX_use_certificate(tls, certificate) || !SSL_CTX_use_PrivateKey(tls, key) ||

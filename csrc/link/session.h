@@ -11,7 +11,6 @@ struct terms {
     size_t datagram_bytes;
     int64_t tick, rekey_after;
     SSL_CTX *tls;
-    uint8_t fingerprint[FINGERPRINT_BYTES];
     uint8_t protocol_name[64]; /* for ALPN: a length, then the text */
 };
 

@@ -7,7 +7,7 @@
 
 static const char *const PROBLEMS[] = {
     [PROBLEM_NONE] = "connecting",
-    [PROBLEM_NO_ANSWER] = "no answer: is its link up, and is UDP open both ways?",
+    [PROBLEM_NO_ANSWER] = "no answer: is its link up, is UDP open both ways, does cell_size fit?",
     [PROBLEM_WRONG_KEY] = "it showed a key other than the public_key in this node's config",
     [PROBLEM_OUR_KEY_REFUSED] = "it refused this node's key: its config pins another",
     [PROBLEM_OTHER_RATE] = "its config has another rate",

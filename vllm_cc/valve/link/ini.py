@@ -37,7 +37,7 @@ def read_sections(path: Path, first_heading: str) -> list[Section]:
     sections = [Section(first_heading, str(path))]
     for number, raw_line in enumerate(_read_text(path).splitlines(), start=1):
         where = f"{path}, line {number}"
-        line = _COMMENT.sub("", raw_line).strip()
+        line = " ".join(_COMMENT.sub("", raw_line).split())
         if heading := _HEADING.fullmatch(line):
             sections.append(Section(heading[1].strip(), where))
         elif setting := _SETTING.fullmatch(line):

@@ -3,7 +3,7 @@
 from vllm_cc.native import native_file
 
 MAX_PEERS = 31
-PACKET_BYTES = 1500
+PACKET_BYTES = 4000
 FINGERPRINT_BYTES = 32
 
 

@@ -13,7 +13,9 @@ CELL_SIZES = range(576, 9001)
 REKEY_SECONDS = (1, 3600)
 
 _QUANTITY = re.compile(r"(\d{1,15}(?:_\d{3})*(?:\.\d*)?|\.\d+)\s*([A-Za-z/ ]*)", re.ASCII)
-_RATE_UNIT = re.compile(r"(k|kilo|m|mega|g|giga|)(bits?|bytes?|b|)(/s|/sec|ps|)", re.IGNORECASE)
+_RATE_UNIT = re.compile(
+    r"(k|kilo|m|mega|g|giga|)(bits?|bytes?|b|)((?:/|p|per)(?:s|sec|second)|)", re.IGNORECASE
+)
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _SECONDS = {"s|secs?|seconds?|": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600}
 _ENDPOINT = re.compile(r"(?:\[(?P<bracketed>.+)\]|(?P<plain>[^:]+))(?::\s*(?P<port>\d{1,5}))?")
@@ -36,7 +38,7 @@ def parse_rate(text: str) -> float:
     if not unit or not (parts := _RATE_UNIT.fullmatch(unit)):
         raise ValueError("give a unit of kbit/s, Mbit/s or Gbit/s, as in 100 Mbit/s")
     prefix, size, per_second = parts.groups()
-    if size == "B" and per_second not in ("/s", "/sec", "ps"):
+    if size == "B" and not per_second.islower():
         raise ValueError("that could be bits or bytes; write Mbit/s or MB/s")
     is_bytes = size == "B" or size.lower().startswith("byte")
     return number * _PREFIXES[prefix[:1].lower()] * (8 if is_bytes else 1)
