@@ -31,7 +31,7 @@ def _llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dic
 
 
 # Large initial weights spread the output over many tokens, so that a stale input shows.
-_TINY = _llama(512, 1024, 4, 4, 2) | {"initializer_range": 0.08}
+_TINY = _llama(512, 1024, 4, 4, 2) | {"initializer_range": 0.08, "vocab_size": 2048}
 SHAPES = {
     "8b": _llama(4096, 14336, 32, 32, 8),
     "3b": _llama(2048, 11008, 36, 16, 2),

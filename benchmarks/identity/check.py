@@ -15,12 +15,12 @@ from vllm_cc.errors import CcError
 
 _REPLAY_MODULE = "benchmarks.identity.replay"
 # Few enough rows and blocks that rows are reused, and requests are preempted.
-_ON_GPU = {"--longest-reply": 64, "--max-num-seqs": 32, "--num-gpu-blocks-override": 160}
-_ON_CPU = {"--longest-reply": 10, "--max-num-seqs": 6, "--num-gpu-blocks-override": 28}
+_ON_GPU = {"--longest-reply": 64, "--max-num-seqs": 32, "--block-size": 16}
+_ON_CPU = {"--longest-reply": 24, "--max-num-seqs": 6, "--block-size": 32}
+_BLOCKS_ON_GPU, _BLOCKS_ON_CPU = 160, 10
 _EVERYWHERE = {
     "--max-model-len": MAX_MODEL_LEN,
     "--max-num-batched-tokens": 192,
-    "--block-size": 16,
     "--kv-cache-memory-bytes": 64 << 20,
     "--gpu-memory-utilization": 0.01,
 }
@@ -40,6 +40,8 @@ class Replay(Child):
         self._answers = Path(f"{stem}.json")
         ledger = Path(f"{stem}.ledger")
         flags: dict[str, object] = {**_EVERYWHERE, **(_ON_CPU if on_cpu else _ON_GPU)}
+        blocks = _BLOCKS_ON_CPU if on_cpu else _BLOCKS_ON_GPU
+        flags["--num-gpu-blocks-override"] = blocks + SCENARIOS[scenario].extra_blocks
         flags |= {"--scenario": scenario, "--requests": requests, "--model": model}
         flags |= {"--answers": self._answers} | ({"--ledger": ledger} if arm.profile else {})
         environ = arm.environment() | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

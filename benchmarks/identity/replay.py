@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import time
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -31,6 +32,7 @@ def replay(engine: Any, script: list[Request], scenario: Scenario) -> dict[str, 
                 prompt = {"prompt_token_ids": request.prompt}
                 options = _options(request, scenario)
                 engine.add_request(request.name, prompt, options, priority=request.priority)
+                _wait_for_grammars(engine)
             elif request.aborts == step:
                 engine.abort_request([request.name])
         if engine.has_unfinished_requests():
@@ -43,6 +45,14 @@ def replay(engine: Any, script: list[Request], scenario: Scenario) -> dict[str, 
         request.name: _answer(answers.get(request.name)) | {"aborted": request.name in aborted}
         for request in script
     }
+
+
+def _wait_for_grammars(engine: Any) -> None:
+    """They compile on another thread, and the step at which a request starts must not vary."""
+    for request in engine.engine_core.engine_core.scheduler.requests.values():
+        grammar = request.structured_output_request
+        while grammar is not None and not grammar.is_grammar_ready:
+            time.sleep(0.001)
 
 
 def _options(request: Request, scenario: Scenario) -> Any:

@@ -4,8 +4,10 @@ import random
 from dataclasses import dataclass, field
 from typing import Any
 
-VOCABULARY = 49152
-MAX_MODEL_LEN = 384
+from benchmarks.shapes import SHAPES
+
+VOCABULARY = SHAPES["tiny"]["vocab_size"]
+MAX_MODEL_LEN = 288
 _SCHEMA = {
     "type": "object",
     "properties": {"ok": {"type": "boolean"}, "n": {"type": "integer"}, "s": {"type": "string"}},
@@ -19,10 +21,12 @@ class Scenario:
     # Engine flags. {model} stands for the checkpoint.
     flags: tuple[str, ...] = ()
     sampled: bool = True
-    # Speculation refuses some sampling options, and the CPU preview is too slow for them.
+    # Speculation refuses some sampling options.
     rare_options: bool = True
     pooling: bool = False
     batch_invariant: bool = True
+    # A second group of layers needs blocks of its own.
+    extra_blocks: int = 0
 
 
 _DRAFT = '{"method": "draft_model", "model": "{model}", "num_speculative_tokens": 3}'
@@ -33,6 +37,7 @@ SCENARIOS = {
     "tiled": Scenario(sampled=False, batch_invariant=False),
     "windowed": Scenario(
         shape="tiny-windowed",
+        extra_blocks=10,
         flags=(
             *("--scheduling-policy", "priority"),
             *("--logits-processors", "benchmarks.identity.processor:FavourFirstToken"),
@@ -59,14 +64,14 @@ def write_script(scenario: Scenario, count: int, longest_reply: int) -> list[Req
     def tokens(length: int) -> list[int]:
         return [rng.randrange(20, VOCABULARY) for _ in range(length)]
 
-    prefixes = [tokens(length) for length in (32, 64, 130)]
+    prefixes = [tokens(length) for length in (32, 64, 100)]
     requests, step = [], 0
     for number in range(count):
         # Bursts fill the batch and the cache. In the gaps, steps repeat and rows fall free.
         step += longest_reply if number % 60 == 59 else rng.choice([0, 0, 0, 1, 1, 2])
         shared = rng.choice(prefixes) if rng.random() < 0.4 else []
         # Repeated lengths put the same values into a row that another request has just left.
-        length = rng.choice([16, 16, rng.randint(1, 150)])
+        length = rng.choice([16, 16, rng.randint(1, 120)])
         options = {"max_tokens": rng.randint(1, longest_reply), "temperature": 0.0, "logprobs": 2}
         if scenario.sampled:
             options |= _sampling_options(rng, scenario.rare_options)

@@ -1,6 +1,8 @@
 """Finds, at start-up, which uploads wait for a busy GPU, and that uploads arrive intact."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -27,34 +29,36 @@ class Finding:
 
 def settle_route(sender: Sender, wanted: Route | None) -> Finding:
     """Give `sender` the wanted route, or else the best one. Raises if data arrives wrong."""
-    sender.route = STAGED
-    _send_behind_work(sender, _SIZES[-1], busy_s=0)  # Compiles the kernel, off the clock.
+    # One target throughout, so that even a stale packet holds a valid address.
+    target = torch.zeros(SLOT_BYTES // WORD, dtype=torch.int32, device=sender.port.device)
+    waits = partial(_send_behind_work, sender, target)
+    waits(STAGED, _SIZES[-1], busy_s=0)  # Compiles the kernel, off the clock.
     started = perf_counter()
-    route, reason = (wanted, "the variant chose it") if wanted else _best_route(sender)
-    sender.route = route
+    route, reason = (wanted, "the variant chose it") if wanted else _best_route(waits)
     for size in (route.pageable_limit or _SIZES[-1], SLOT_BYTES):
-        _send_behind_work(sender, size)
+        waits(route, size)
     sender.tally = Tally()
     return Finding(route, reason, perf_counter() - started)
 
 
-def _best_route(sender: Sender) -> tuple[Route, str]:
+def _best_route(waits: Callable[[Route, int], bool]) -> tuple[Route, str]:
     for size in _SIZES:
-        sender.route = pageable(size)
-        if not _send_behind_work(sender, size):
-            return sender.route, f"pageable uploads up to {size >> 10} KiB do not wait for the GPU"
-    return STAGED, "pageable uploads were not seen to overtake a busy GPU"
+        if not waits(pageable(size), size):
+            return pageable(size), f"pageable uploads up to {size >> 10} KiB do not wait"
+    return STAGED, "no pageable upload overtook a busy GPU"
 
 
-def _send_behind_work(sender: Sender, size: int, busy_s: float = _BUSY_S) -> bool:
+def _send_behind_work(
+    sender: Sender, target: torch.Tensor, route: Route, size: int, busy_s: float = _BUSY_S
+) -> bool:
     """Whether packets of `size` waited for the GPU.
 
-    All go to one buffer, and a kernel reads it after each. So a stale or an early write shows.
+    A kernel reads the target after each, so a stale write shows, and so does an early one.
     """
-    port = sender.port
+    port, sender.route = sender.port, route
     words = (size - _TABLE_ENTRY_BYTES) // WORD
     written = np.random.default_rng().integers(1 << 31, size=(_IN_A_ROW, words), dtype=np.int32)
-    buffer = torch.zeros(words, dtype=torch.int32, device=port.device)
+    buffer = target[:words]
     read = [torch.neg(buffer) for _ in written]  # Allocating later could wait for the GPU.
     busy = port.new_event()
     port.occupy(busy_s)
@@ -67,7 +71,7 @@ def _send_behind_work(sender: Sender, size: int, busy_s: float = _BUSY_S) -> boo
     waited = port.is_done(busy)
     if not np.array_equal(torch.stack(read).cpu().numpy(), -written):
         raise CcError(
-            f"a kernel did not read what the host had uploaded by the {sender.route.name} route "
+            f"a kernel did not read what the host had uploaded by the {route.name} route "
             f"({size} bytes). This GPU would answer with wrong tokens, so it will not serve."
         )
     return waited

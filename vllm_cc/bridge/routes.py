@@ -54,6 +54,10 @@ class Sender:
         self._slots = deque(
             _Slot(port, self._idle_stream, SLOT_BYTES, pinned=True) for _ in range(_FIRST_SLOTS)
         )
+        # If the probe's packets don't arrive, its scatter must not take leftovers for addresses.
+        for slot in self._slots:
+            slot.on_device.zero_()
+        port.finish(port.compute_stream())
 
     def send(self, packet: Packet) -> None:
         port = self.port

@@ -61,7 +61,7 @@ def paged_attention(
 
 
 class WholeRowSampler:
-    """Launches vLLM's sampling kernel once a row, not once a tile: the interpreter pays by launch."""
+    """Runs vLLM's sampling kernel once a row, not once a tile: each run is slow."""
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel

@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from vllm_cc.errors import CcError
+from vllm_cc.host.cc import CcMode, CcState
+from vllm_cc.policy.plan import Plan, UserChoices, make_plan
+from vllm_cc.policy.settings import read_settings
+
+
+def plan_for(given=None, mode=CcMode.ON, **user):
+    settings = read_settings({"aware": True} | (given or {}), {})
+    return make_plan(settings, CcState(mode, "as read"), UserChoices(**user))
+
+
+def reason(plan, setting):
+    [decision] = [decision for decision in plan.decisions if decision.setting == setting]
+    return decision.reason
+
+
+@pytest.mark.parametrize("mode", CcMode)
+def test_it_applies_unless_cc_is_known_to_be_off(mode):
+    assert (plan_for(mode=mode) is None) == (mode is CcMode.OFF)
+    assert plan_for({"mode": "on"}, mode) is not None
+    assert plan_for({"aware": False, "mode": "on"}, mode) is None
+
+
+@pytest.mark.parametrize(
+    ("variant", "async_scheduling"),
+    [
+        ("default", None),
+        ("default,no-v10c", None),
+        ("default,no-v10c,no-staging", False),
+        ("none", None),
+        ("sync", False),
+    ],
+)
+def test_the_overlap_is_kept_where_a_drain_runs(variant, async_scheduling):
+    assert plan_for({"variant": variant}).async_scheduling is async_scheduling
+
+
+def test_every_explicit_choice_wins_and_the_plan_says_so():
+    plan = plan_for(
+        {"variant": "sync,v9"},
+        async_scheduling=True,
+        cudagraph_mode="NONE",
+        offload_spec="CPUOffloadingSpec",
+        store_threshold=1,
+        environ={"VLLM_NO_USAGE_STATS": "0", "FLASHINFER_CONFIDENTIAL_COMPUTE": "false"},
+    )
+    assert (plan.async_scheduling, plan.cudagraph_mode, plan.store_threshold) == (None,) * 3
+    assert plan.switches == set()
+    declined = [name for name, value in plan.environ.items() if value == "0"]
+    assert len(declined) == 2
+    for setting in ("scheduling", "cudagraph_mode", "store_threshold", *declined):
+        assert "you set it" in reason(plan, setting)
+
+
+@pytest.mark.parametrize(
+    ("spec", "threshold"), [(None, None), ("CPUOffloadingSpec", 2), ("TieringOffloadingSpec", None)]
+)
+def test_offload_admits_only_reused_blocks_where_it_can(spec, threshold):
+    assert plan_for(offload_spec=spec).store_threshold == threshold
+
+
+def test_the_other_cc_switches_are_made_to_agree():
+    assert set(plan_for(environ={"VLLM_CONFIDENTIAL_COMPUTE": "true"}).environ.values()) == {"1"}
+    with pytest.raises(CcError, match="VLLM_CONFIDENTIAL_COMPUTE=0 contradicts"):
+        plan_for(environ={"VLLM_CONFIDENTIAL_COMPUTE": "0"})
+
+
+def test_a_plan_travels_as_plain_data():
+    plan = plan_for()
+    assert Plan.from_dict(json.loads(json.dumps(plan.to_dict()))) == plan
