@@ -156,7 +156,7 @@ def test_a_reply_or_event_over_the_limit_is_refused(head):
 
 
 @pytest.mark.parametrize("pause, end", [(0.2, 1), (5, 6)])
-def test_the_clock_catches_up_after_a_short_pause_but_not_a_long_one(pause, end):
+def test_the_clock_catches_up_after_a_short_pause_but_not_a_long_one(caplog, pause, end):
     clock = FakeClock()
     reply, recording = PacedReply(Settings(), STREAMING, Api.OTHER), Recording(clock)
     reply.start(SSE)
@@ -166,6 +166,7 @@ def test_the_clock_catches_up_after_a_short_pause_but_not_a_long_one(pause, end)
     clock.run()
     assert len(recording.writes) == 40
     assert recording.trace[-1][0] == pytest.approx(end, abs=0.03)
+    assert caplog.text.count("ms late") == 1
 
 
 def test_a_fault_in_one_reply_leaves_the_others_running():

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 _LEAD = 0.0015
 # After a longer pause of the process, missed ticks are dropped instead of sent in a burst.
 _MAX_CATCH_UP = 1.0
+_WARNING_INTERVAL = 60.0
 
 
 class Clock(Protocol):
@@ -51,11 +52,12 @@ class Metronome:
         self._lead = min(_LEAD, tick / 4)
         self._clock = clock
         self._outlets: dict[PacedReply, Outlet] = {}
-        self._next_beat: int | None = None
+        self._is_running = False
+        self._last_warning = -math.inf
 
     def add(self, reply: PacedReply, outlet: Outlet) -> None:
         self._outlets[reply] = outlet
-        if self._next_beat is None:
+        if not self._is_running:
             self._schedule(self._first_beat_ahead())
 
     def discard(self, reply: PacedReply) -> None:
@@ -65,7 +67,7 @@ class Metronome:
         return math.floor((self._clock.now() + self._lead) / self._tick) + 1
 
     def _schedule(self, beat: int) -> None:
-        self._next_beat = beat
+        self._is_running = True
         self._clock.call_at(beat * self._tick - self._lead, lambda: self._beat(beat))
 
     def _beat(self, beat: int) -> None:
@@ -81,10 +83,20 @@ class Metronome:
             outlet.write(data)
         for reply in [reply for reply in self._outlets if reply.is_sent]:
             self._outlets.pop(reply).finish()
-        self._next_beat = None
+        self._is_running = False
         if self._outlets:
-            is_far_behind = self._clock.now() - beat * self._tick > _MAX_CATCH_UP
-            self._schedule(self._first_beat_ahead() if is_far_behind else beat + 1)
+            lateness = self._clock.now() - beat * self._tick
+            self._warn_if_late(lateness)
+            self._schedule(self._first_beat_ahead() if lateness > _MAX_CATCH_UP else beat + 1)
+
+    def _warn_if_late(self, lateness: float) -> None:
+        if lateness > self._tick and self._clock.now() - self._last_warning > _WARNING_INTERVAL:
+            self._last_warning = self._clock.now()
+            log.warning(
+                "a tick ran %.0f ms late, so timing may show load: give the pacer a core of its "
+                "own, or fewer streams",
+                1000 * lateness,
+            )
 
     def _bytes_of(self, reply: PacedReply, outlet: Outlet) -> bytes:
         try:

@@ -1,0 +1,212 @@
+"""What an observer learns from TLS records with and without the pacer, and what the pacer costs.
+
+Takes about seven minutes and two cores: one for the pacer, one to replay and observe.
+"""
+
+import argparse
+import random
+import ssl
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+from benchmarks.pacer import classifier, corpus, replay
+from benchmarks.pacer.corpus import Reply
+from benchmarks.pacer.rounds import run_round
+from benchmarks.results_file import RESULTS_DIR, write_results
+from vllm_cc.errors import CcError
+from vllm_cc.valve.pacer.settings import Settings
+
+MOST_RANDOM_PADDING = 32
+ROUNDS = ("plain", "paced", "random_padding", "plain", "paced")
+LONE_STREAM_SECONDS = 60
+DEFAULTS = Settings()
+
+
+def main() -> None:
+    replies = [reply for reply in corpus.load() if reply.tokens]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--replies", type=int, default=len(replies), help="how many to replay")
+    parser.add_argument("--streams", type=int, default=128, help="how many at once")
+    parser.add_argument("--realtime", action="store_true", help="use SCHED_FIFO, on a busy machine")
+    parser.add_argument("--output", type=Path, default=RESULTS_DIR / "pacer.json")
+    args = parser.parse_args()
+    if not 1 <= args.streams <= DEFAULTS.max_connections:
+        parser.error(f"--streams must be between 1 and {DEFAULTS.max_connections}")
+    if not (least := max(100, 2 * args.streams)) <= args.replies <= len(replies):
+        parser.error(f"--replies must be between {least} and {len(replies)}")
+
+    replies = replies[: args.replies]
+    rounds = []
+    for seed, defence in enumerate(ROUNDS):
+        rounds.append(measure(defence, replies, args.streams, args.realtime, seed))
+        print(rounds[-1], flush=True)
+    lone_stream = measure_lone_stream(replies, args.realtime)
+    figures = headline(rounds)
+    write_results(
+        args.output,
+        figures,
+        {"tls": ssl.OPENSSL_VERSION, "scheduling": "SCHED_FIFO" if args.realtime else "default"},
+        profile={
+            "replies": len(replies),
+            "topics": Counter(reply.topic for reply in replies),
+            "origin": f"sampled from {corpus.MODEL}, up to {corpus.MAX_TOKENS} tokens each",
+            "first_token_s": replay.FIRST_TOKEN,
+            "token_gap_s": replay.TOKEN_GAP,
+            "most_random_padding": MOST_RANDOM_PADDING,
+            "folds": classifier.FOLDS,
+            "streams": args.streams,
+            "frame_size": DEFAULTS.frame_size,
+            "tick_s": DEFAULTS.tick,
+            "first_step_s": DEFAULTS.first_step,
+        },
+        rounds=rounds,
+        lone_stream=lone_stream,
+    )
+    print(lone_stream, figures, sep="\n")
+
+
+def measure(
+    defence: str, replies: list[Reply], streams: int, realtime: bool, seed: int
+) -> dict[str, Any]:
+    replies = random.Random(seed).sample(replies, len(replies))
+    padding = MOST_RANDOM_PADDING if defence == "random_padding" else 0
+    scripts = [replay.script_for(r, seed << 32 | n, padding) for n, r in enumerate(replies)]
+    played = run_round(scripts, streams, defence == "paced", realtime)
+    captures = played.captures
+    result = {
+        "defence": defence,
+        "conditions": played.conditions,
+        "tokens_timed": len(played.delays),
+        "delay_ms": {
+            name: round(1000 * float(np.quantile(played.delays, share)), 2)
+            for name, share in (("p50", 0.5), ("p99", 0.99), ("max", 1))
+        },
+        "bytes_per_reply": round(np.mean([sum(capture.sizes) for capture in captures])),
+        "seconds_per_reply": round(float(np.mean([c.times[-1] for c in captures])), 2),
+    }
+    topics = [reply.topic == replies[0].topic for reply in replies]
+    subjects = [reply.subject for reply in replies]
+    if defence != "paced":
+        return result | {"auc": classifier.attack(captures, topics, subjects)["auc"]}
+    steps = [len(capture.sizes) for capture in captures]
+    # Two topics may have like lengths, and then a leak of the true end would not show above.
+    ends = np.array([sum(script.gaps) for script in scripts])
+    medians = {step: np.median(ends[np.array(steps) == step]) for step in set(steps)}
+    ends_late = [end > medians[step] for end, step in zip(ends, steps, strict=True)]
+    return result | {
+        "record_sizes": sorted({size for capture in captures for size in capture.sizes}),
+        "replies_by_frame_count": dict(sorted(Counter(steps).items())),
+        **classifier.attack(captures, topics, subjects, steps),
+        "auc_late_end": classifier.attack(captures, ends_late, subjects, steps)["auc_within_step"],
+    }
+
+
+def measure_lone_stream(replies: list[Reply], realtime: bool) -> dict[str, Any]:
+    """The observer's best case: on an idle pacer, does text make a frame early or late?"""
+    rng = random.Random(0)
+    tokens = [token for reply in replies for token in reply.tokens]
+    script = replay.script_for(Reply("", "", tokens[: 25 * LONE_STREAM_SECONDS]), seed=0)
+    # Text comes in bursts of half a second, with about as much silence between them.
+    script.gaps = [0.02 if n % 25 else rng.uniform(0.2, 0.8) for n in range(len(script.events))]
+    played = run_round([script], 1, True, realtime)
+    [capture] = played.captures
+    has_text = np.array([b"data:" in data for _, data in capture.reads])
+    lateness = np.array(capture.times) - DEFAULTS.tick * np.arange(len(has_text))
+    auc = roc_auc_score(has_text, lateness)
+    shift = np.median(lateness[has_text]) - np.median(lateness[~has_text])
+    return {
+        "conditions": played.conditions,
+        "frames": len(has_text),
+        "auc_text_or_filler": round(float(max(auc, 1 - auc)), 4),
+        "median_shift_us": round(1e6 * float(shift), 1),
+    }
+
+
+def headline(rounds: list[dict[str, Any]]) -> dict[str, float]:
+    """Of two rounds, each figure takes the one that is less kind to the pacer."""
+    plain, padded, paced = (
+        [each for each in rounds if each["defence"] == name]
+        for name in ("plain", "random_padding", "paced")
+    )
+    direct_delay = min(each["delay_ms"]["p50"] for each in plain)
+    paced_bytes = max(each["bytes_per_reply"] for each in paced)
+    return {
+        "auc_plain": min(_best(each["auc"]) for each in plain),
+        "auc_plain_spread": round(float(np.ptp([_best(each["auc"]) for each in plain])), 4),
+        "auc_random_padding": _best(padded[0]["auc"]),
+        "auc_paced": max(_best(each["auc"]) for each in paced),
+        "auc_paced_within_step": max(_best(each["auc_within_step"]) for each in paced),
+        "auc_paced_late_end": max(_best(each["auc_late_end"]) for each in paced),
+        "added_delay_p99_ms": round(max(e["delay_ms"]["p99"] for e in paced) - direct_delay, 2),
+        "kbit_per_stream": round(8 * max(paced[0]["record_sizes"]) / DEFAULTS.tick / 1000),
+        "bandwidth_ratio": round(paced_bytes / min(e["bytes_per_reply"] for e in plain), 2),
+        "pacer_cores": max(each["conditions"]["pacer_cores"] for each in paced),
+    }
+
+
+def _best(auc_by_model: dict[str, float]) -> float:
+    return max(auc_by_model.values())
+
+
+def table(results: dict[str, Any]) -> str:
+    """The Markdown that docs/pacer.md shows."""
+    figures, profile, lone = results["headline"], results["profile"], results["lone_stream"]
+    names = {
+        "plain": "None",
+        "random_padding": f"Random padding, 0 to {profile['most_random_padding']} bytes a chunk",
+        "paced": "The pacer",
+    }
+    lines = [
+        "| Defence | AUC | AUC within a step | Token delay p50, ms | p99, ms | kB a reply "
+        "| Seconds a reply | Other load, cores |",
+        "|---|---|---|---|---|---|---|---|",
+    ]
+    for each in sorted(results["rounds"], key=lambda each: list(names).index(each["defence"])):
+        within = f"{_best(each['auc_within_step']):.3f}" if "auc_within_step" in each else ""
+        lines.append(
+            f"| {names[each['defence']]} | {_best(each['auc']):.3f} | {within} "
+            f"| {each['delay_ms']['p50']:.1f} | {each['delay_ms']['p99']:.1f} "
+            f"| {each['bytes_per_reply'] / 1000:.0f} | {each['seconds_per_reply']:.1f} "
+            f"| {max(0, each['conditions']['others_cores']):.2f} |"
+        )
+    first_token, gap = (
+        " to ".join(f"{1000 * seconds:g}" for seconds in profile[name])
+        for name in ("first_token_s", "token_gap_s")
+    )
+    hardware = results["hardware"]
+    lines += [
+        "",
+        f"- **Cost.** With {profile['streams']} streams, the pacer adds "
+        f"{figures['added_delay_p99_ms']:.1f} ms to a token at p99, and uses "
+        f"{figures['pacer_cores']:.0%} of its one core. A stream takes "
+        f"{figures['kbit_per_stream']} kbit/s in TLS records, and a reply "
+        f"{figures['bandwidth_ratio']:.1f} times the bytes.",
+        "- **The true end.** Trained instead to tell which replies end early in their step, the "
+        f"same attack has an AUC of {figures['auc_paced_late_end']:.3f}.",
+        f"- **A lone stream.** On an otherwise idle pacer, frames with text arrive "
+        f"{lone['median_shift_us']:+.1f} µs from frames without, in the median. That tells the two "
+        f"apart with an AUC of {lone['auc_text_or_filler']:.3f}, over {lone['frames']:,} frames.",
+        f"- **Workload.** Each row replays {profile['replies']:,} replies on "
+        f"{' and '.join(sorted(profile['topics']))}, {profile['origin']}. Their timing is "
+        f"simulated, alike for both topics: {first_token} ms to the first token, then {gap} ms a "
+        "token. All requests have one size. The pacer has its default settings.",
+        "- **Attack.** Real TLS records on loopback, with the kernel's timestamps. The AUC is the "
+        "better of logistic regression on n-grams of sizes, and boosted trees on statistics of "
+        f"sizes and gaps. Both are retrained for each row, and tested in {profile['folds']} folds "
+        "on subjects that they have not seen. 0.5 is chance, and is what n-grams score when all "
+        "records have one size.",
+        f"- **Command.** `{results['command']}`, on {hardware['cores']} cores of an "
+        f"{hardware['cpu']}, with {hardware['scheduling']} scheduling. Not in a confidential VM.",
+    ]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except CcError as error:
+        raise SystemExit(error) from None
