@@ -39,7 +39,8 @@ def start_worker(original: Callable[..., None], wrapper: Any) -> None:
 def start_executor(original: Callable[..., None], executor: Any, *args: Any, **named: Any) -> None:
     original(executor, *args, **named)
     plan = plan_of(executor.vllm_config)
-    if plan is None:
+    # With --nnodes, only the first node has a queue to the workers, and it asks those of all.
+    if plan is None or getattr(executor, "rpc_broadcast_mq", True) is None:
         return
     try:
         reports = executor.collective_rpc(_report_if_any(REPORT_METHOD))
