@@ -72,21 +72,23 @@ def is_built(layout: Layout) -> bool:
 
 
 def build(layout: Layout) -> None:
-    os.close(_open_tun())
+    os.close(_open_tun())  # for its error, which is clearer than ip's
+    if layout.gateway_interface:
+        _check_is_spare(layout.gateway_interface)
     if layout.isolate and not system.is_namespace(layout.namespace):
         layout.namespace.unlink(missing_ok=True)
         ip("netns", "add", layout.namespace.name)
     if layout.gateway_interface:
-        _check_is_spare(layout.gateway_interface)
         ip("link", "set", "dev", layout.gateway_interface, "netns", layout.namespace.name)
     with _inside(layout):
         _add_device(layout)
         if layout.isolate:
             ip("link", "set", "dev", "lo", "up")
-            # Guarded programs have no capabilities, and nobody else is here to claim a low port.
-            _set_ipv4_option("ip_unprivileged_port_start", 0, required=False)
+            # Guarded programs have no capabilities, yet may want a low port, or to ping.
+            _set_ipv4_option("ip_unprivileged_port_start", "0", required=False)
+            _set_ipv4_option("ping_group_range", f"0 {2**31 - 1}", required=False)
         if layout.gateway_interface and layout.gateway_address:
-            _set_ipv4_option("ip_forward", 1, required=True)
+            _set_ipv4_option("ip_forward", "1", required=True)
             ip("address", "replace", layout.gateway_address, "dev", layout.gateway_interface)
             ip("link", "set", "dev", layout.gateway_interface, "up")
 
@@ -153,7 +155,7 @@ def _open_tun() -> int:
 
 
 def _find_interface(name: str) -> dict[str, Any] | None:
-    interfaces = json.loads(ip("-json", "-details", "address", "show"))
+    interfaces = json.loads(ip("-json", "address", "show"))
     return next((each for each in interfaces if each.get("ifname") == name), None)
 
 
@@ -176,9 +178,9 @@ def _check_is_spare(name: str) -> None:
         )
 
 
-def _set_ipv4_option(name: str, value: int, required: bool) -> None:
+def _set_ipv4_option(name: str, value: str, required: bool) -> None:
     try:
-        Path("/proc/sys/net/ipv4", name).write_text(str(value))
+        Path("/proc/sys/net/ipv4", name).write_text(value)
     except OSError as error:
         if required:
             raise CcError(f"cannot set net.ipv4.{name}: {error.strerror}") from None
