@@ -181,6 +181,9 @@ STOCK_STAGING = Seam(
     "leave it out of a variant",
     "nothing: only the variants need it",
 )
+_TIMING = "a torch.Event under CC whose elapsed_time works"
+PLAIN_EVENT = Seam(_STOCK_CC + "_orig_event_cls", "time plain twins of stock's events", _TIMING)
+EVENT_TARGET = Seam(_STOCK_CC + "_record_target", "record a twin on its stream", _TIMING, "stream")
 STOCK_DRAIN = Seam(_STOCK_CC + "_d2h_executor", "put stock's downloads on our drain", _DEADLINE)
 STOCK_DOWNLOAD = Seam(
     _STOCK_CC + "_d2h", "it submits to that executor", _DEADLINE, mentions="_d2h_executor submit"
@@ -207,6 +210,8 @@ IN_WORKER = (
     NEW_OUTPUT,
     READ_OUTPUT,
     STOCK_STAGING,
+    PLAIN_EVENT,
+    EVENT_TARGET,
     STOCK_DRAIN,
     STOCK_DOWNLOAD,
     CHOOSE_GRAPHS,

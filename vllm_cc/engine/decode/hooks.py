@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_cc.engine import seams
 from vllm_cc.engine.config import plan_of
-from vllm_cc.engine.decode import buffers, graphs, outputs
+from vllm_cc.engine.decode import buffers, events, graphs, outputs
 from vllm_cc.engine.decode.path import DecodePath
 from vllm_cc.engine.decode.step import Step
 from vllm_cc.policy.switches import Switch
@@ -48,6 +48,8 @@ def _new_runner(
 def _install_stock_staging(original: Callable[[], None]) -> None:
     if _path is None or Switch.STAGING in _path.switches:
         original()
+        if _path is not None:
+            events.repair_timing()
 
 
 def _new_buffer(original: Callable[..., None], buffer: Any, *args: Any, **named: Any) -> None:

@@ -59,6 +59,8 @@ def start_output(
     if any(tensor.dtype not in NUMPY_DTYPES for tensor in tensors.values()):
         return stock_init(output, **named)
 
+    # A vLLM with our patch series would pack the stand-ins, which are not tensors.
+    named.pop("packed_copy", None)
     download = downloader.fetch(list(tensors.values()))
     arrays = dict(zip(tensors, download.arrays, strict=True))
 

@@ -1,0 +1,33 @@
+"""Repairs `torch.Event.elapsed_time`, which stock's CC path breaks, and KV offload with it.
+
+Stock puts a subclass in torch.Event's place, and torch takes no subclass as the end event. So each
+timing event gets a plain twin, and the twins are timed.
+"""
+
+from typing import Any
+
+import torch
+
+from vllm_cc.engine import seams
+
+
+def repair_timing() -> None:
+    """Does nothing unless torch.Event is a subclass that still inherits `elapsed_time`."""
+    subclass = torch.Event
+    if "elapsed_time" in vars(subclass) or subclass.__base__ is not seams.PLAIN_EVENT.get():
+        return
+    plain, stock_record, target_of = subclass.__base__, subclass.record, seams.EVENT_TARGET.get()
+
+    def add_twin(event: Any, *args: Any, **named: Any) -> None:
+        event.twin = plain(*args, **named) if named.get("enable_timing") else None
+
+    def record(event: Any, stream: Any = None) -> None:
+        # The twin first, so that it is complete whenever the event is.
+        if (twin := getattr(event, "twin", None)) is not None:
+            twin.record(target_of(stream))
+        stock_record(event, stream)
+
+    def elapsed_time(start: Any, end: Any) -> float:
+        return plain.elapsed_time(*(getattr(e, "twin", None) or e for e in (start, end)))
+
+    subclass.__init__, subclass.record, subclass.elapsed_time = add_twin, record, elapsed_time
