@@ -8,12 +8,15 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 
 #include "keys.h"
 #include "link.h"
 #include "privileges.h"
 
 #define REGULATOR_PRIORITY 50
+/* Ahead of programs that spin, as vLLM does, yet never ahead of the regulator. */
+#define DEVICE_NICENESS (-15)
 /* No account has this id, so no guarded program may signal the link or change its priority. */
 #define LINK_USER 65533
 
@@ -34,6 +37,19 @@ static void stop(int signal_number) {
 
 static void *run_device(void *link) { device_run(link); }
 
+/* Load can drive this thread, so it does not inherit real-time priority. */
+static void start_device_thread(struct link *link) {
+    pthread_t thread;
+    pthread_attr_t ordinary;
+    pthread_attr_init(&ordinary);
+    pthread_attr_setinheritsched(&ordinary, PTHREAD_EXPLICIT_SCHED);
+    pthread_attr_setschedpolicy(&ordinary, SCHED_OTHER);
+    pthread_attr_setschedparam(&ordinary, &(struct sched_param){0});
+    int error = pthread_create(&thread, &ordinary, run_device, link);
+    if (error)
+        FAIL("cannot start a thread: %s", strerror(error));
+}
+
 static void give_up_root(void) {
     /* A user namespace may not map that id. There, only the capabilities go. */
     if (setgroups(0, NULL) == 0 && setgid(LINK_USER) == 0 && setuid(LINK_USER) != 0)
@@ -49,22 +65,18 @@ static _Noreturn void serve(int count, char **words) {
     signal(SIGINT, stop);
     signal(SIGPIPE, SIG_IGN);
 
-    /* These three sharpen the timing where they are allowed, and the link works without them. */
+    /* These sharpen the timing where they are allowed, and the link works without them. */
     mlockall(MCL_CURRENT);
     prctl(PR_SET_TIMERSLACK, 1);
-    /* The reset keeps the device thread, which load can drive, at ordinary priority. */
-    link.realtime = sched_setscheduler(0, SCHED_FIFO | SCHED_RESET_ON_FORK,
-                                       &(struct sched_param){REGULATOR_PRIORITY}) == 0;
+    setpriority(PRIO_PROCESS, 0, DEVICE_NICENESS);
+    struct sched_param priority = {REGULATOR_PRIORITY};
+    link.realtime = sched_setscheduler(0, SCHED_FIFO, &priority) == 0;
     if (!link.realtime)
         fputs("vllm-cc link: no real-time priority (CAP_SYS_NICE), so load will show in the "
               "timing of cells\n",
               stderr);
     give_up_root();
-
-    pthread_t device_thread;
-    int error = pthread_create(&device_thread, NULL, run_device, &link);
-    if (error)
-        FAIL("cannot start a thread: %s", strerror(error));
+    start_device_thread(&link);
     regulator_run(&link);
 }
 

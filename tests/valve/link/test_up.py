@@ -57,7 +57,10 @@ def test_up_status_down(configured):
 
     status = a.status()
     assert (status["rate_bits_per_second"], status["peers"][b.name]["handshakes"]) == (10**7, 1)
-    for thread in os.scandir(f"/proc/{status['pid']}/task"):
+    threads = list(os.scandir(f"/proc/{status['pid']}/task"))
+    policies = [os.sched_getscheduler(int(thread.name)) for thread in threads]
+    assert policies == [os.SCHED_FIFO if status["realtime"] else os.SCHED_OTHER, os.SCHED_OTHER]
+    for thread in threads:
         with open(f"{thread.path}/status") as file:
             assert f"CapPrm:\t{0:016}" in file.read()
     a.down()
