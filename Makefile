@@ -34,3 +34,14 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+.PHONY: fork fork-export fit
+
+fork: .venv/installed
+	$(BIN)/python -m patches.tool fork $(if $(FROM),--from "$(FROM)") $(if $(VLLM),--version "$(VLLM)")
+
+fork-export: .venv/installed
+	$(BIN)/python -m patches.tool export
+
+fit: .venv/installed
+	$(BIN)/python -m patches.tool fit $(if $(VLLM),"$(VLLM)")
