@@ -61,10 +61,11 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     add(
         "--case",
         action="append",
-        metavar="WORKLOAD:CONCURRENCY[,...][:ARM,...]",
+        metavar="WORKLOAD:CONCURRENCY[,...][:ARM,...[:ROUNDS]]",
         help=f"may be repeated. Workloads: {', '.join(WORKLOADS)} (default: decode:128)",
     )
     add("--rounds", type=int, default=5, help="(default: %(default)s)")
+    add("--waves", type=int, help="requests in a run, over its concurrency (default: usually 3)")
     add(
         "--check-tokens",
         action=argparse.BooleanOptionalAction,
@@ -78,8 +79,8 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     split = words.index("--") if "--" in words else len(words)
     args = parser.parse_args(words[:split])
     args.serve_arguments = words[split + 1 :]
-    if args.rounds < 1:
-        parser.error("--rounds must be 1 or more")
+    if args.rounds < 1 or (args.waves is not None and args.waves < 1):
+        parser.error("--rounds and --waves must be 1 or more")
     return args
 
 
@@ -89,7 +90,11 @@ class Comparison:
         profiles = split_list(args.profile)
         arms = parse_arms(args.arms, profiles)
         texts = args.case or ["decode:128"]
-        self._cases = [case for text in texts for case in parse_cases(text, arms, profiles)]
+        self._cases = [
+            case
+            for text in texts
+            for case in parse_cases(text, arms, profiles, args.rounds, args.waves)
+        ]
         self._arms = tuple(dict.fromkeys(arm for case in self._cases for arm in case.arms))
         self._profiles = read_profiles(self._arms)
         self._device = describe_device()
@@ -129,10 +134,11 @@ class Comparison:
                     fleet.fail(arm, reason)
         for case in self._cases:
             fleet.warm_up(load, case)
-        for number in range(args.rounds):
+        for number in range(max(case.rounds for case in self._cases)):
             for case in self._cases:
-                self._rounds.append(_run_round(fleet, load, case, number))
-                self._save(fleet)
+                if number < case.rounds and fleet.servers:
+                    self._rounds.append(_run_round(fleet, load, case, number))
+                    self._save(fleet)
 
     def _serve_arguments(self, scratch: Path) -> list[str]:
         args = self._args
@@ -169,12 +175,13 @@ class Comparison:
             "summary": rows,
             "rounds": self._rounds,
         }
-        save_runs(args.output, self._earlier_runs() | {args.label: run}, self._device)
+        if any(each["arms"] for each in self._rounds):
+            save_runs(args.output, self._earlier_runs() | {args.label: run}, self._device)
         return run
 
     def _finish(self, fleet: Fleet) -> None:
         output = self._args.output
-        if not self._rounds or not any(each["arms"] for each in self._rounds):
+        if not any(each["arms"] for each in self._rounds):
             print(f"Nothing was measured, so {output} is as it was.", file=sys.stderr)
             return
         run = self._save(fleet)
@@ -207,7 +214,7 @@ def _run_round(fleet: Fleet, load: Any, case: Case, number: int) -> summary.Roun
     # The baseline runs twice: how far it is from itself is the noise.
     baseline = _baseline(case.arms)
     turns = [(str(arm), arm) for arm in case.arms] + [(f"{baseline}{summary.AGAIN}", baseline)]
-    first = number % len(turns)
+    first = number * max(1, len(turns) // case.rounds) % len(turns)
     runs = {name: fleet.measure(load, case, arm) for name, arm in turns[first:] + turns[:first]}
     done = {name: run for name, _ in turns if (run := runs[name]) is not None}
     speeds = ", ".join(f"{name} {run['tokens_per_s']:.0f}" for name, run in done.items())

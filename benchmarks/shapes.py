@@ -1,5 +1,6 @@
 """Model shapes, for measuring without a checkpoint."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,16 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# A seeded checkpoint has two LoRA adapters, in folders of this name and a number.
+ADAPTER = "adapter"
+# Added after the tokenizer's own, in this order.
+_VISION_TOKENS = {
+    "<|vision_start|>": ("vision_start_token_id", 49152),
+    "<|image_pad|>": ("image_token_id", 49153),
+    "<|vision_end|>": ("vision_end_token_id", 49154),
+    "<|video_pad|>": ("video_token_id", 49155),
+}
+IMAGE_PLACEHOLDER = [token for _, token in _VISION_TOKENS.values()][:3]
 
 
 def _llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
@@ -48,6 +59,25 @@ SHAPES = {
     "tiny": _TINY,
     "tiny-windowed": _TINY
     | {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "tiny-vision": {
+        "architectures": ["Qwen2VLForConditionalGeneration"],
+        "model_type": "qwen2_vl",
+        "dtype": "bfloat16",
+        "tie_word_embeddings": False,
+        "text_config": {
+            key: value for key, value in _TINY.items() if key not in ("architectures", "model_type")
+        }
+        | {
+            "vocab_size": 49216,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [16, 24, 24],
+            },
+        },
+        "vision_config": {"depth": 1, "embed_dim": 128, "num_heads": 2, "hidden_size": 512},
+        **dict(_VISION_TOKENS.values()),
+    },
 }
 
 
@@ -55,17 +85,45 @@ def write_shape(name: str, parent: Path, seeded: bool = False) -> Path:
     """A model folder. Unless `seeded` it has no weights, and needs --load-format dummy."""
     folder = parent / name
     folder.mkdir(parents=True, exist_ok=True)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(TOKENIZER, file), folder / file)
     if seeded:
         _write_seeded_weights(SHAPES[name], folder)
     (folder / "config.json").write_text(json.dumps(SHAPES[name], indent=1))
-    for file in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(hf_hub_download(TOKENIZER, file), folder / file)
+    if "vision_config" in SHAPES[name]:
+        _write_image_processor(folder)
     return folder
 
 
 def _write_seeded_weights(config: dict[str, Any], folder: Path) -> None:
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from safetensors.torch import save_file
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).save_pretrained(folder)
+    kind = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+    kind.from_config(AutoConfig.for_model(**copy.deepcopy(config))).save_pretrained(folder)
+
+    rank, width = 8, config.get("text_config", config)["hidden_size"]
+    layer = "base_model.model.model.layers.0.self_attn.o_proj"
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["o_proj"]}
+    for adapter in (folder / f"{ADAPTER}1", folder / f"{ADAPTER}2"):
+        adapter.mkdir(exist_ok=True)
+        (adapter / "adapter_config.json").write_text(json.dumps(settings))
+        sizes = {f"{layer}.lora_A.weight": (rank, width), f"{layer}.lora_B.weight": (width, rank)}
+        weights = {name: torch.randn(size) / 5 for name, size in sizes.items()}
+        save_file(weights, adapter / "adapter_model.safetensors")
+
+
+def _write_image_processor(folder: Path) -> None:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(list(_VISION_TOKENS), special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    settings = {
+        "processor_class": "Qwen2VLProcessor",
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "size": {"shortest_edge": 56 * 56, "longest_edge": 112 * 112},
+    }
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))

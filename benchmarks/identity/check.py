@@ -17,7 +17,8 @@ _REPLAY_MODULE = "benchmarks.identity.replay"
 # Few enough rows and blocks that rows are reused, and requests are preempted.
 _ON_GPU = {"--longest-reply": 64, "--max-num-seqs": 32, "--block-size": 16}
 _ON_CPU = {"--longest-reply": 24, "--max-num-seqs": 6, "--block-size": 32}
-_BLOCKS_ON_GPU, _BLOCKS_ON_CPU = 160, 10
+_BLOCKS_ON_GPU, _BLOCKS_ON_CPU = 112, 10
+_FEW_GRAPHS = {"cudagraph_capture_sizes": [4, 16, 32, 64, 128]}
 _EVERYWHERE = {
     "--max-model-len": MAX_MODEL_LEN,
     "--max-num-batched-tokens": 192,
@@ -48,11 +49,10 @@ class Replay(Child):
         if on_cpu:
             environ["VLLM_CC_CPU"] = "1"
         else:
-            flags["--cudagraph-capture-sizes"] = "4 16 32 64 128"
+            flags["--compilation-config"] = json.dumps(_FEW_GRAPHS)
             environ["VLLM_BATCH_INVARIANT"] = str(int(SCENARIOS[scenario].batch_invariant))
         arguments = [flag.replace("{model}", str(model)) for flag in SCENARIOS[scenario].flags]
-        for flag, value in flags.items():
-            arguments += [flag, *(value.split() if isinstance(value, str) else [str(value)])]
+        arguments += [str(word) for pair in flags.items() for word in pair]
         root = Path(__file__).parents[2]
         super().__init__(arm.command(module, arguments, ledger), environ, Path(f"{stem}.log"), root)
 

@@ -9,13 +9,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from vllm import EngineArgs, LLMEngine, PoolingParams, SamplingParams
+from vllm.lora.request import LoRARequest
 from vllm.plugins import load_general_plugins
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from benchmarks.identity.script import SCENARIOS, Request, Scenario, write_script
+from benchmarks.shapes import ADAPTER, IMAGE_PLACEHOLDER
 from vllm_cc.bridge.emulator.ledger import read_ledger
 from vllm_cc.engine.metrics import REPORT_METHOD
 
@@ -29,9 +33,13 @@ def replay(engine: Any, script: list[Request], scenario: Scenario) -> dict[str, 
     while step <= last_arrival or engine.has_unfinished_requests():
         for request in script:
             if request.arrives == step:
-                prompt = {"prompt_token_ids": request.prompt}
-                options = _options(request, scenario)
-                engine.add_request(request.name, prompt, options, priority=request.priority)
+                engine.add_request(
+                    request.name,
+                    _prompt(request),
+                    _options(request, scenario),
+                    lora_request=_adapter(request.adapter, engine.model_config.model),
+                    priority=request.priority,
+                )
                 _wait_for_grammars(engine)
             elif request.aborts == step:
                 engine.abort_request([request.name])
@@ -53,6 +61,21 @@ def _wait_for_grammars(engine: Any) -> None:
         grammar = request.structured_output_request
         while grammar is not None and not grammar.is_grammar_ready:
             time.sleep(0.001)
+
+
+def _prompt(request: Request) -> dict[str, Any]:
+    if not request.image:
+        return {"prompt_token_ids": request.prompt}
+    rng = np.random.default_rng(request.image)
+    pixels = rng.integers(256, size=(56, 28 * (2 + request.image % 3), 3), dtype=np.uint8)
+    return {
+        "prompt_token_ids": [*request.prompt[:100], *IMAGE_PLACEHOLDER, *request.prompt[:3]],
+        "multi_modal_data": {"image": Image.fromarray(pixels)},
+    }
+
+
+def _adapter(number: int, model: str) -> Any:
+    return LoRARequest(str(number), number, f"{model}/{ADAPTER}{number}") if number else None
 
 
 def _options(request: Request, scenario: Scenario) -> Any:

@@ -24,6 +24,9 @@ class Scenario:
     # Speculation refuses some sampling options.
     rare_options: bool = True
     pooling: bool = False
+    # Requests then carry one of this many LoRA adapters or images, or none.
+    adapters: int = 0
+    images: int = 0
     batch_invariant: bool = True
     # A second group of layers needs blocks of its own.
     extra_blocks: int = 0
@@ -44,6 +47,13 @@ SCENARIOS = {
         ),
     ),
     "speculative": Scenario(flags=("--speculative-config", _DRAFT), rare_options=False),
+    "lora": Scenario(flags=("--enable-lora", "--max-loras", "2"), sampled=False, adapters=2),
+    "vision": Scenario(
+        shape="tiny-vision",
+        flags=("--limit-mm-per-prompt", '{"image": 1, "video": 0}', "--skip-mm-profiling"),
+        sampled=False,
+        images=40,
+    ),
     "pooling": Scenario(flags=("--runner", "pooling", "--convert", "embed"), pooling=True),
 }
 
@@ -56,6 +66,9 @@ class Request:
     options: dict[str, Any] = field(default_factory=dict)
     priority: int = 0
     aborts: int | None = None
+    # Numbered from 1. 0 is none.
+    adapter: int = 0
+    image: int = 0
 
 
 def write_script(scenario: Scenario, count: int, longest_reply: int) -> list[Request]:
@@ -77,9 +90,9 @@ def write_script(scenario: Scenario, count: int, longest_reply: int) -> list[Req
             options |= _sampling_options(rng, scenario.rare_options)
         aborts = step + rng.randint(1, longest_reply) if rng.random() < 0.1 else None
         priority = rng.randrange(4) if "priority" in scenario.flags else 0
-        requests.append(
-            Request(f"r{number}", step, shared + tokens(length), options, priority, aborts)
-        )
+        extras = rng.randint(0, scenario.adapters), rng.choice([0, rng.randint(0, scenario.images)])
+        prompt = shared + tokens(length)
+        requests.append(Request(f"r{number}", step, prompt, options, priority, aborts, *extras))
     return requests
 
 

@@ -27,7 +27,7 @@ class Workload:
     prompt_tokens: int = 128
     # Uniform between these. Mixed lengths keep requests arriving at every step.
     output_tokens: tuple[int, int] = (32, 256)
-    # Requests in a run, over the concurrency.
+    # Requests in a run, over the concurrency, unless --waves says otherwise.
     waves: int = 3
     logprobs: int | None = None
     body: dict[str, Any] = field(default_factory=dict)
@@ -47,13 +47,11 @@ class Case:
     workload: str
     concurrency: int
     arms: tuple[Arm, ...]
+    rounds: int
+    num_requests: int
 
     def __str__(self) -> str:
         return f"{self.workload} c={self.concurrency}"
-
-    @property
-    def num_requests(self) -> int:
-        return WORKLOADS[self.workload].waves * self.concurrency
 
 
 def split_list(text: str) -> list[str]:
@@ -72,14 +70,19 @@ def parse_arms(text: str, profiles: list[str]) -> tuple[Arm, ...]:
     return tuple(dict.fromkeys(arms))
 
 
-def parse_cases(text: str, arms: tuple[Arm, ...], profiles: list[str]) -> list[Case]:
-    """WORKLOAD:CONCURRENCY[,CONCURRENCY][:ARM,ARM]"""
-    workload, _, rest = text.partition(":")
-    levels, _, own_arms = rest.partition(":")
+def parse_cases(
+    text: str, arms: tuple[Arm, ...], profiles: list[str], rounds: int, waves: int | None
+) -> list[Case]:
+    """WORKLOAD:CONCURRENCY[,CONCURRENCY][:ARM,ARM[:ROUNDS]]"""
+    workload, levels, own_arms, own_rounds = [*text.split(":", 3), "", "", ""][:4]
+    if own_rounds and not (own_rounds.isdecimal() and int(own_rounds)):
+        raise CcError(f"{text}: the number of rounds must be 1 or more, not {own_rounds!r}")
     if workload not in WORKLOADS:
         raise CcError(f"there is no workload {workload!r}; these exist: {', '.join(WORKLOADS)}")
     numbers = split_list(levels)
     if not numbers or not all(n.isdecimal() and 0 < int(n) <= MAX_CONCURRENCY for n in numbers):
         raise CcError(f"{text}: give concurrencies from 1 to {MAX_CONCURRENCY}, as in decode:1,32")
     chosen = parse_arms(own_arms, profiles) if own_arms else arms
-    return [Case(workload, int(number), chosen) for number in numbers]
+    waves = waves or WORKLOADS[workload].waves
+    rounds = int(own_rounds or rounds)
+    return [Case(workload, level, chosen, rounds, waves * level) for level in map(int, numbers)]

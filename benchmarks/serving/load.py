@@ -36,6 +36,7 @@ class Load:
         with contextlib.redirect_stdout(io.StringIO()):
             result = asyncio.run(self._send(case, url, self.requests(case)))
         measured = {"tokens_per_s": result["output_throughput"], "seconds": result["duration"]}
+        measured["requests"] = case.num_requests
         return measured | {name: float(result[name]) for name in LATENCIES}
 
     def warm_up(self, case: Case, urls: list[str]) -> list[BaseException | None]:

@@ -31,6 +31,8 @@ def per_step(result, name):
     "speculative cc-aware@h200",
     "pooling cc-aware",
     "pooling cc-aware@h200",
+    "lora cc-aware",
+    "vision cc-aware",
 )
 def test_answers_equal_stocks(on_gpu, scenario, arm):
     expected, actual = on_gpu(scenario, "gold"), on_gpu(scenario, arm)

@@ -64,6 +64,7 @@ def _refuse_what_needs_kernels(config: Any) -> None:
         "a multimodal model": model.is_multimodal_model,
         "an encoder-decoder or diffusion model": model.is_encoder_decoder or model.is_diffusion,
         "speculative decoding": config.speculative_config is not None,
+        "a pooling model": model.runner_type == "pooling",
         "LoRA": config.lora_config is not None,
         "KV offload or transfer": config.kv_transfer_config is not None
         or config.cache_config.kv_offloading_size is not None,

@@ -1,0 +1,55 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from benchmarks.arms import Arm
+from benchmarks.identity.check import TokenCheck
+from tests.conftest import has_gpu
+from tests.servers import preview_environment
+
+
+@pytest.mark.skipif(has_gpu(), reason="expects the emulator to find no GPU")
+def test_an_interrupted_run_keeps_its_rounds_and_leaves_no_server(tmp_path):
+    """One arm also fails to start: with no GPU, there is nothing to emulate on."""
+    output = tmp_path / "run.json"
+    command = [sys.executable, "-m", "benchmarks.benchmark_serving", "--shape", "draft"]
+    command += ["--arms", "cc-aware,stock@h200", "--case", "smoke:2:cc-aware"]
+    command += ["--case", "smoke:1", "--rounds", "999", "--no-check-tokens", "--output", output]
+    command += ["--", "--max-model-len", "64"]
+    options = {"cwd": Path(__file__).parents[2], "env": preview_environment(), "text": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as benchmark:
+        try:
+            while not output.exists() and benchmark.poll() is None:
+                time.sleep(0.5)
+            started = psutil.Process(benchmark.pid).children(recursive=True)
+        finally:
+            benchmark.send_signal(signal.SIGINT)
+        printed = benchmark.communicate()[0]
+
+    assert benchmark.returncode == 130
+    assert started and psutil.wait_procs(started, timeout=30)[1] == []
+    [run] = json.loads(output.read_text())["runs"].values()
+    measured = run["rounds"][0]["arms"]
+    assert measured.keys() == {"cc-aware", "cc-aware again"}
+    assert measured["cc-aware"]["tokens_per_s"] > 0 < measured["cc-aware"]["own_downloads_per_step"]
+    assert "did not start" in run["failures"]["stock@h200"] and "stock@h200 FAILED" in printed
+    assert "| smoke, c=2 | cc-aware |" in printed
+    assert output.with_suffix(".png").stat().st_size > 0
+
+
+def test_an_arm_whose_tokens_differ_from_golds_fails():
+    def replay(*tokens):
+        answers = {"r0": {"tokens": list(tokens), "logprobs": [], "aborted": False}}
+        return SimpleNamespace(result=lambda timeout_s: {"answers": answers})
+
+    check = TokenCheck.__new__(TokenCheck)
+    check._requests = 1
+    check._replays = {Arm("gold"): replay(1, 2), Arm("v1"): replay(1, 2), Arm("v4"): replay(1, 3)}
+    assert check.failures(Arm("gold"), 1) == {Arm("v4"): "1 of 1 replies differ from gold's"}
