@@ -229,7 +229,8 @@ def _run_round(fleet: Fleet, load: Any, case: Case, number: int) -> summary.Roun
 
 def main() -> int:
     args = parse_arguments(sys.argv[1:])
-    for ending in (signal.SIGTERM, signal.SIGHUP):
+    # SIGINT too, since a shell starts a background job with it ignored.
+    for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.default_int_handler)
     os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
     try:
