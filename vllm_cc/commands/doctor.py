@@ -1,21 +1,51 @@
 import argparse
 import json
+import os
 
-from vllm_cc.host.cc import detect_cc
-
-FORMAT_VERSION = 1
+from vllm_cc.errors import CcError
+from vllm_cc.host.report import as_data, as_text, examine
+from vllm_cc.host.watchdog import DEFAULT_CALL_TIMEOUT_S, read_machine
+from vllm_cc.policy import settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It only reads. It exits with 1 if serving can't work, and otherwise with 0."
+    parser.add_argument(
+        "--tensor-parallel-size",
+        "--tensor_parallel_size",
+        "-tp",
+        "--tp",
+        type=_gpu_count,
+        metavar="N",
+        help="check that a server of N GPUs fits, and how their traffic would travel",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=DEFAULT_CALL_TIMEOUT_S,
+        metavar="SECONDS",
+        help="give up on an NVML call after this long (default: %(default)g)",
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
-    cc = detect_cc()
-    if args.json:
-        report = {"mode": cc.mode, "serialized": cc.serialized, "reason": cc.reason}
-        print(json.dumps({"format_version": FORMAT_VERSION, "cc": report}, indent=2))
-    else:
-        print(f"Confidential computing: {cc.mode} ({cc.reason})")
-        print("--cc-aware", "applies its plan here." if cc.serialized else "changes nothing here.")
-    return 0
+    preview = settings.read_variable(os.environ, settings.CPU_PREVIEW_VARIABLE, settings.parse_bool)
+    machine = read_machine(args.timeout)
+    report = examine(machine, os.environ, args.tensor_parallel_size, bool(preview))
+    print(json.dumps(as_data(report), indent=2) if args.json else as_text(report))
+    return 0 if report.can_serve else 1
+
+
+def _gpu_count(text: str) -> int:
+    digits = settings.as_text(text)
+    if not digits.isdecimal() or len(digits) > 6 or int(digits) < 1:
+        raise argparse.ArgumentTypeError(f"expected a number of GPUs from 1, not {text[:40]!r}")
+    return int(digits)
+
+
+def _seconds(text: str) -> float:
+    try:
+        return settings.parse_seconds(settings.as_text(text))
+    except CcError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

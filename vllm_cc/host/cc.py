@@ -1,12 +1,12 @@
 """Detects NVIDIA confidential computing."""
 
 from ctypes import byref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import pynvml
 
-from vllm_cc.host.nvml import NO_DRIVER, TOO_OLD, check, nvml_open
+from vllm_cc.host.nvml import NO_DRIVER, TOO_OLD, binding, call, check, nvml_open
 
 _PROTECTED_PCIE = 1
 _NVLINK_ENCRYPTION = 2
@@ -20,10 +20,34 @@ class CcMode(StrEnum):
     UNKNOWN = "unknown"
 
 
+class MultiGpuMode(StrEnum):
+    NONE = "none"
+    PROTECTED_PCIE = "ppcie"
+    NVLINK_ENCRYPTION = "nvle"
+
+
+_MULTI_GPU_MODES: dict[int | None, MultiGpuMode] = {
+    0: MultiGpuMode.NONE,
+    _PROTECTED_PCIE: MultiGpuMode.PROTECTED_PCIE,
+    _NVLINK_ENCRYPTION: MultiGpuMode.NVLINK_ENCRYPTION,
+}
+
+
 @dataclass(frozen=True)
 class CcState:
     mode: CcMode
     reason: str
+    # None where the driver does not say.
+    multi_gpu: MultiGpuMode | None = None
+
+    @property
+    def certain(self) -> bool:
+        """Whether NVML itself said that a CC mode is on."""
+        return self.mode not in (CcMode.OFF, CcMode.UNKNOWN)
+
+    @property
+    def nvlink_encrypted(self) -> bool | None:
+        return None if self.multi_gpu is None else self.multi_gpu is MultiGpuMode.NVLINK_ENCRYPTION
 
     @property
     def serialized(self) -> bool:
@@ -34,44 +58,48 @@ class CcState:
 def detect_cc() -> CcState:
     try:
         with nvml_open():
-            return _read_state()
+            return read_cc_state()
     except pynvml.NVMLError as error:
-        if error.value in NO_DRIVER:
-            return CcState(CcMode.OFF, "no NVIDIA driver is loaded")
-        return CcState(CcMode.UNKNOWN, f"NVML failed: {error}")
+        return state_after(error)
 
 
-def _read_state() -> CcState:
+def state_after(error: pynvml.NVMLError) -> CcState:
+    if error.value in NO_DRIVER:
+        return CcState(CcMode.OFF, "no NVIDIA driver is loaded")
+    return CcState(CcMode.UNKNOWN, f"NVML failed: {error}")
+
+
+def read_cc_state() -> CcState:
+    """NVML must be open."""
     failure = None
     for read in (_read_settings, _read_legacy_state):
         try:
-            state = _classify(*read())
+            feature, devtools, multi_gpu = read()
         except pynvml.NVMLError as error:
             if error.value not in TOO_OLD:
                 failure = error
             continue
+        state = _classify(feature, devtools, multi_gpu)
         # The legacy call can't see Protected PCIe, so its "off" does not outweigh a failure.
         if failure is None or state.serialized:
-            return state
+            return replace(state, multi_gpu=_MULTI_GPU_MODES.get(multi_gpu))
     if failure is not None:
         raise failure
     return CcState(CcMode.OFF, "the driver or the GPU predates confidential computing")
 
 
-def _read_settings() -> tuple[int, int, int]:
-    if not hasattr(pynvml, "nvmlSystemGetConfComputeSettings"):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-    settings = pynvml.c_nvmlSystemConfComputeSettings_v1_t()
-    check(pynvml.nvmlSystemGetConfComputeSettings(byref(settings)))
+def _read_settings() -> tuple[int, int, int | None]:
+    settings = binding("c_nvmlSystemConfComputeSettings_v1_t")()
+    check(call("nvmlSystemGetConfComputeSettings", byref(settings)))
     return settings.ccFeature, settings.devToolsMode, settings.multiGpuMode
 
 
-def _read_legacy_state() -> tuple[int, int, int]:
-    state = pynvml.nvmlSystemGetConfComputeState()
-    return state.ccFeature, state.devToolsMode, 0
+def _read_legacy_state() -> tuple[int, int, int | None]:
+    state = call("nvmlSystemGetConfComputeState")
+    return state.ccFeature, state.devToolsMode, None
 
 
-def _classify(feature: int, devtools: int, multi_gpu: int) -> CcState:
+def _classify(feature: int, devtools: int, multi_gpu: int | None) -> CcState:
     # Under Protected PCIe the driver reports the feature itself as off.
     if not feature and multi_gpu != _PROTECTED_PCIE:
         if multi_gpu == _NVLINK_ENCRYPTION:
