@@ -23,6 +23,9 @@ from vllm_cc.valve.pacer.settings import Settings
 MOST_RANDOM_PADDING = 32
 ROUNDS = ("plain", "paced", "random_padding", "plain", "paced")
 LONE_STREAM_SECONDS = 60
+# A round that waits longer than this for its cores measures the machine's other work.
+MOST_DENIED_CORES = 0.05
+ATTEMPTS = 3
 DEFAULTS = Settings()
 
 
@@ -74,17 +77,21 @@ def measure(
 ) -> dict[str, Any]:
     replies = random.Random(seed).sample(replies, len(replies))
     padding = MOST_RANDOM_PADDING if defence == "random_padding" else 0
-    scripts = [replay.script_for(r, seed << 32 | n, padding) for n, r in enumerate(replies)]
-    played = run_round(scripts, streams, defence == "paced", realtime)
+    disturbed = []
+    for attempt in range(1, ATTEMPTS + 1):
+        scripts = [replay.script_for(r, seed << 32 | n, padding) for n, r in enumerate(replies)]
+        played = run_round(scripts, streams, defence == "paced", realtime)
+        if played.conditions["denied_cores"] <= MOST_DENIED_CORES or attempt == ATTEMPTS:
+            break
+        disturbed.append({"conditions": played.conditions, "delay_ms": _summary(played.delays)})
+        print(f"disturbed, so running it again: {disturbed[-1]}", flush=True)
     captures = played.captures
     result = {
         "defence": defence,
         "conditions": played.conditions,
         "tokens_timed": len(played.delays),
-        "delay_ms": {
-            name: round(1000 * float(np.quantile(played.delays, share)), 2)
-            for name, share in (("p50", 0.5), ("p99", 0.99), ("max", 1))
-        },
+        "delay_ms": _summary(played.delays),
+        "disturbed_attempts": disturbed,
         "bytes_per_reply": round(np.mean([sum(capture.sizes) for capture in captures])),
         "seconds_per_reply": round(float(np.mean([c.times[-1] for c in captures])), 2),
     }
@@ -103,6 +110,11 @@ def measure(
         **classifier.attack(captures, topics, subjects, steps),
         "auc_late_end": classifier.attack(captures, ends_late, subjects, steps)["auc_within_step"],
     }
+
+
+def _summary(delays: list[float]) -> dict[str, float]:
+    shares = {"p50": 0.5, "p99": 0.99, "max": 1}
+    return {name: round(1000 * float(np.quantile(delays, q)), 2) for name, q in shares.items()}
 
 
 def measure_lone_stream(replies: list[Reply], realtime: bool) -> dict[str, Any]:
@@ -166,12 +178,16 @@ def table(results: dict[str, Any]) -> str:
         "|---|---|---|---|---|---|---|---|",
     ]
     for each in sorted(results["rounds"], key=lambda each: list(names).index(each["defence"])):
-        within = f"{_best(each['auc_within_step']):.3f}" if "auc_within_step" in each else ""
+        overall, within = (
+            ", ".join(f"{auc:.3f}" for auc in each.get(name, {}).values())
+            for name in ("auc", "auc_within_step")
+        )
+        conditions = each["conditions"]
         lines.append(
-            f"| {names[each['defence']]} | {_best(each['auc']):.3f} | {within} "
+            f"| {names[each['defence']]} | {overall} | {within} "
             f"| {each['delay_ms']['p50']:.1f} | {each['delay_ms']['p99']:.1f} "
             f"| {each['bytes_per_reply'] / 1000:.0f} | {each['seconds_per_reply']:.1f} "
-            f"| {max(0, each['conditions']['others_cores']):.2f} |"
+            f"| {max(0, conditions['others_cores']):.2f} |"
         )
     first_token, gap = (
         " to ".join(f"{1000 * seconds:g}" for seconds in profile[name])
@@ -194,13 +210,15 @@ def table(results: dict[str, Any]) -> str:
         f"{' and '.join(sorted(profile['topics']))}, {profile['origin']}. Their timing is "
         f"simulated, alike for both topics: {first_token} ms to the first token, then {gap} ms a "
         "token. All requests have one size. The pacer has its default settings.",
-        "- **Attack.** Real TLS records on loopback, with the kernel's timestamps. The AUC is the "
-        "better of logistic regression on n-grams of sizes, and boosted trees on statistics of "
+        "- **Attack.** Real TLS records on loopback, with the kernel's timestamps. The first AUC "
+        "is logistic regression on n-grams of sizes, and the second boosted trees on statistics of "
         f"sizes and gaps. Both are retrained for each row, and tested in {profile['folds']} folds "
         "on subjects that they have not seen. 0.5 is chance, and is what n-grams score when all "
         "records have one size.",
         f"- **Command.** `{results['command']}`, on {hardware['cores']} cores of an "
-        f"{hardware['cpu']}, with {hardware['scheduling']} scheduling. Not in a confidential VM.",
+        f"{hardware['cpu']}, with {hardware['scheduling']} scheduling. Not in a confidential VM. "
+        f"Rounds run again because other work kept them from their cores: "
+        f"{sum(len(each['disturbed_attempts']) for each in results['rounds'])}.",
     ]
     return "\n".join(lines)
 

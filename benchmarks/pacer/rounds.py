@@ -83,7 +83,7 @@ async def _run(
         seconds, after = time.monotonic() - started, _cpu_seconds(processes)
     conditions = {"seconds": seconds, "load_before": load}
     conditions |= {f"{name}_cores": (after[name] - before[name]) / seconds for name in after}
-    rounded = {name: round(value, 2) for name, value in conditions.items()}
+    rounded = {name: round(value, 3) for name, value in conditions.items()}
     return Round(captures, _delays(scripts, captures, all_open), rounded)
 
 
@@ -122,8 +122,10 @@ def _delays(
 
 
 def _cpu_seconds(processes: dict[str, psutil.Process]) -> dict[str, float]:
-    """`others` is the rest of the machine, which shows whether a round was disturbed."""
+    """`others` is the rest of the machine. `denied` is time that we waited for a core."""
     used = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
     machine = psutil.cpu_times()
     busy = machine.user + machine.nice + machine.system + machine.irq + machine.softirq
-    return used | {"others": busy - sum(used.values())}
+    stats = [Path(f"/proc/{process.pid}/schedstat").read_text() for process in processes.values()]
+    denied = machine.steal + sum(int(line.split()[1]) for line in stats) / 1e9
+    return used | {"others": busy - sum(used.values()), "denied": denied}
