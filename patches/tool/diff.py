@@ -9,6 +9,8 @@ from vllm_cc.errors import CcError
 
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@")
 _NO_FILE = "/dev/null"
+# Git gives a new empty file, such as an __init__.py, no --- and +++ lines. This is its blob's id.
+_NEW_EMPTY_FILE = re.compile(r"^diff --git \S+ (\S+)\nnew file .*\nindex 0+\.\.e69de29.*\n", re.M)
 _UNSUPPORTED = ("GIT binary patch", "Binary files ", "rename from ", "copy from ")
 
 
@@ -44,7 +46,8 @@ class FileDiff:
 
 def parse(text: str) -> list[FileDiff]:
     # A commit message may hold anything, so start at the first file.
-    _, _, body = f"\n{text}".partition("\ndiff --git ")
+    _, first, rest = f"\n{text}".partition("\ndiff --git ")
+    body = _NEW_EMPTY_FILE.sub(rf"--- {_NO_FILE}\n+++ \1\n", first + rest)
     lines = iter(_split(re.sub(r"\n\\ No newline at end of file\n", "\0\n", body)))
     diffs: list[FileDiff] = []
     for line in lines:

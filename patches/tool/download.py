@@ -29,13 +29,13 @@ def fetch_sdist(version: str, folder: Path) -> Path:
 
 
 def unpack_wheel(version: str, folder: Path) -> None:
-    _uv_pip(version, "install", "--target", str(folder), "-r", "-")
+    _uv_pip(version, "install", "--no-build", "--target", str(folder), "-r", "-")
 
 
 def _uv_pip(version: str, command: str, *arguments: str) -> str:
     if not re.fullmatch(r"\d[\w.+]*", version):
         raise CcError(f"{version!r} is not a version, such as 0.35.0")
-    options = ["--quiet", "--no-deps", "--no-build", "--python", sys.executable]
+    options = ["--quiet", "--no-deps", "--python", sys.executable]
     done = subprocess.run(
         [sys.executable, "-m", "uv", "pip", command, *options, *arguments],
         input=f"vllm=={version}",

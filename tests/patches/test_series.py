@@ -1,0 +1,84 @@
+"""The series itself, the scratch copy and the fit report."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from patches.tool.__main__ import main
+from patches.tool.scratch import installed_root
+from patches.tool.series import FOLDER, changes_of, read_series
+
+SERIES = read_series()
+CHANGED = sorted({diff.path for patch in SERIES for diff in patch.diffs if not diff.creates})
+
+
+@pytest.fixture
+def tree(tmp_path):
+    """Real copies of the installed files that the series changes."""
+    for path in CHANGED:
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(installed_root() / path, tmp_path / path)
+    return tmp_path
+
+
+def test_series_and_readme_list_every_patch():
+    assert [patch.path for patch in SERIES] == sorted(FOLDER.glob("*.patch"))
+    readme = (FOLDER / "README.md").read_text()
+    assert [patch for patch in SERIES if f"({patch.path.name})" not in readme] == []
+
+
+@pytest.mark.parametrize("patch", SERIES, ids=lambda patch: patch.path.name[:4])
+def test_each_has_a_test_and_stands_without_us(patch):
+    assert {diff.path.partition("/")[0] for diff in patch.diffs} == {"vllm", "tests"}
+    assert "vllm_cc" not in patch.path.read_text()
+
+
+@pytest.mark.parametrize("patches", [SERIES, *([patch] for patch in SERIES)])
+def test_git_applies_them_alone_and_in_series_as_we_do(tree, patches):
+    ours = changes_of(patches, tree)
+    for patch in patches:
+        subprocess.run(["git", "apply", "-p1", patch.path], cwd=tree, check=True)
+    assert {path: (tree / path).read_text() for path in ours} == ours
+
+
+def test_scratch_copy_leaves_the_installed_vllm_alone(tmp_path):
+    root = installed_root()
+    before = {path: (root / path).read_text() for path in CHANGED}
+    assert main(["apply", "--to", str(tmp_path), "--only", "2,0003"]) == 0
+    assert {path: (root / path).read_text() for path in CHANGED} == before
+    expected = before | changes_of(SERIES[1:3], root)
+    assert {path: (tmp_path / path).read_text() for path in expected} == expected
+
+
+@pytest.mark.parametrize(("only", "cause"), [("1", "not an empty folder"), ("99", "no patch '99'")])
+def test_apply_refuses_and_changes_nothing(tmp_path, capsys, only, cause):
+    (tmp_path / "mine").touch()
+    assert main(["apply", "--to", str(tmp_path), "--only", only]) == 2
+    assert cause in capsys.readouterr().err
+    assert [entry.name for entry in tmp_path.iterdir()] == ["mine"]
+
+
+def test_fit_names_what_has_moved(tree, capsys):
+    (tree / "vllm/__init__.py").touch()
+    (tree / "vllm/platforms/cuda.py").write_text("rewritten = True\n")
+    (tree / "vllm/engine").mkdir()
+    (tree / "vllm/engine/arg_utils.py").write_text(
+        "class EngineArgs:\n"
+        "    def add_cli_args(group): ...\n"
+        "    def create_engine_config(self): ...\n"
+    )
+    assert main(["fit", str(tree), "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    first, *others = report["patches"].values()
+    assert "vllm/platforms/cuda.py differs" in first and not any(others)
+    seams = {target.rpartition(".")[2]: why for target, why in report["seams"].items()}
+    assert seams["create_engine_config"] is None
+    assert "takes (group)" in seams["add_cli_args"] and "gone" in seams["from_cli_args"]
+
+
+@pytest.mark.parametrize(("vllm", "cause"), [("nowhere", "neither"), ("1 2", "not a version")])
+def test_fit_refuses_what_is_no_vllm(capsys, vllm, cause):
+    assert main(["fit", vllm]) == 2
+    assert cause in capsys.readouterr().err
