@@ -11,15 +11,19 @@ from vllm.config import CUDAGraphMode, KVTransferConfig
 from vllm.logger import init_logger
 from vllm.usage import usage_lib
 
-from vllm_cc.engine import metrics
+from vllm_cc.engine import exit_status, metrics, preflight
 from vllm_cc.engine.flags import CONFIG_KEY
-from vllm_cc.host.cc import CcMode, detect_cc
-from vllm_cc.policy import settings
+from vllm_cc.host.preflight import read_at_start
+from vllm_cc.policy import collectives, settings
+from vllm_cc.policy.features import check_features
 from vllm_cc.policy.plan import Plan, UserChoices, make_plan
 
 logger = init_logger("vllm.cc")
 
 PLAN_KEY = "vllm_cc_plan"
+# Set where --cc-aware made no plan, so that a worker on another kind of host can object. It is
+# not in the config, which must stay as vLLM made it.
+UNPLANNED_VARIABLE = "VLLM_CC_UNPLANNED"
 
 
 def plan_of(vllm_config: Any) -> Plan | None:
@@ -32,6 +36,7 @@ def plan_of(vllm_config: Any) -> Plan | None:
 def create_config(original: Callable[..., Any], args: Any, *rest: Any, **named: Any) -> Any:
     # vLLM only warns when a platform plugin raises, and would then go on without the preview.
     settings.read_variable(os.environ, settings.CPU_PREVIEW_VARIABLE, settings.parse_bool)
+    os.environ.pop(UNPLANNED_VARIABLE, None)
     extra = args.additional_config
     given = extra.get(CONFIG_KEY, {}) if isinstance(extra, dict) else {}
     asked = settings.read_settings(given, os.environ)
@@ -39,20 +44,27 @@ def create_config(original: Callable[..., Any], args: Any, *rest: Any, **named: 
         return original(args, *rest, **named)
 
     changes = {"additional_config": {k: v for k, v in extra.items() if k != CONFIG_KEY}}
-    cc = detect_cc() if asked.aware else None
-    plan = make_plan(asked, cc, _user_choices(args)) if cc else None
+    machine, plan = read_at_start() if asked.aware else None, None
+    if machine is not None and (machine.cc.serialized or asked.forced):
+        machine = preflight.await_engine_host(machine, args, asked.ready_timeout_s)
+        plan = make_plan(asked, machine.cc, _user_choices(args, asked))
     if plan is not None:
         apply_variables(plan)
         metrics.install()
+        exit_status.install()
         changes["additional_config"][PLAN_KEY] = plan.to_dict()
         changes |= _changed_arguments(args, plan)
     with _overridden(args, changes):
         vllm_config = original(args, *rest, **named)
     # Only now is vLLM's logging set up.
-    if cc is not None and plan is None:
-        logger.info_once("--cc-aware changes nothing on this host: %s.", cc.reason)
-    elif cc is not None and cc.mode in (CcMode.UNKNOWN, CcMode.DEVTOOLS):
-        logger.warning_once("CC mode is %s: %s. Applying the plan.", cc.mode.value, cc.reason)
+    if plan is not None:
+        for warning in check_features(vllm_config, os.environ):
+            logger.warning_once("%s", warning)
+    elif machine is not None:
+        logger.info_once("--cc-aware changes nothing on this host: %s.", machine.cc.reason)
+        parallel = vllm_config.parallel_config
+        if parallel.world_size_across_dp > 1 or parallel.use_ray:
+            os.environ[UNPLANNED_VARIABLE] = "1"
     return vllm_config
 
 
@@ -63,7 +75,7 @@ def apply_variables(plan: Plan) -> None:
     usage_lib._USAGE_STATS_ENABLED = None
 
 
-def _user_choices(args: Any) -> UserChoices:
+def _user_choices(args: Any, asked: settings.Settings) -> UserChoices:
     graph_mode = args.compilation_config.cudagraph_mode
     transfer = _transfer_config(args)
     options = transfer.kv_connector_extra_config if transfer else {}
@@ -76,6 +88,13 @@ def _user_choices(args: Any) -> UserChoices:
         cudagraph_mode="NONE" if args.enforce_eager else getattr(graph_mode, "name", None),
         offload_spec=options.get("spec_name", "CPUOffloadingSpec") if offloads else None,
         store_threshold=options.get("store_threshold"),
+        parallelism=collectives.Parallelism(
+            tensor_parallel_size=args.tensor_parallel_size,
+            expert_parallel=args.enable_expert_parallel,
+            custom_all_reduce=False if args.disable_custom_all_reduce else asked.custom_all_reduce,
+            fuse_all_reduce=args.compilation_config.pass_config.fuse_allreduce_rms,
+            all_to_all=None if args.all2all_backend == "auto" else args.all2all_backend,
+        ),
         environ=os.environ,
     )
 
@@ -84,9 +103,16 @@ def _changed_arguments(args: Any, plan: Plan) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if plan.async_scheduling is not None:
         changes["async_scheduling"] = plan.async_scheduling
-    if plan.cudagraph_mode is not None:
+    if plan.cudagraph_mode is not None or collectives.FUSION in plan.collectives:
         compilation = changes["compilation_config"] = copy.deepcopy(args.compilation_config)
-        compilation.cudagraph_mode = CUDAGraphMode[plan.cudagraph_mode]
+        if plan.cudagraph_mode is not None:
+            compilation.cudagraph_mode = CUDAGraphMode[plan.cudagraph_mode]
+        if collectives.FUSION in plan.collectives:
+            compilation.pass_config.fuse_allreduce_rms = plan.collectives[collectives.FUSION]
+    if collectives.CUSTOM_ALL_REDUCE in plan.collectives:
+        changes["disable_custom_all_reduce"] = not plan.collectives[collectives.CUSTOM_ALL_REDUCE]
+    if collectives.ALL_TO_ALL in plan.collectives:
+        changes["all2all_backend"] = plan.collectives[collectives.ALL_TO_ALL]
     if plan.store_threshold is not None:
         transfer = copy.deepcopy(_transfer_config(args)) or KVTransferConfig()
         transfer.kv_connector_extra_config["store_threshold"] = plan.store_threshold

@@ -14,6 +14,19 @@ from vllm_cc.policy.switches import parse_variant
 # The flags ride in additional_config: LLM.from_engine_args rejects a new field of EngineArgs.
 CONFIG_KEY = "vllm_cc"
 _KEY_OF_FLAG = {f"--cc-{key.replace('_', '-')}": key for key in settings.VARIABLES}
+_NO_CUSTOM_ALL_REDUCE = "--disable-custom-all-reduce"
+_CUSTOM_ALL_REDUCE = "--no-disable-custom-all-reduce"
+
+
+class _NoteCustomAllReduce(argparse.BooleanOptionalAction):
+    """vLLM's own flag, which also records that the default was asked for by name."""
+
+    def __call__(
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+    ) -> None:
+        super().__call__(parser, namespace, values, option_string)
+        if option_string == _CUSTOM_ALL_REDUCE:
+            namespace.cc_custom_all_reduce = True
 
 
 def add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> Any:
@@ -45,6 +58,16 @@ def add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> 
         help="End the server if a step's outputs take longer than this to reach the host "
         f"({settings.DEFAULT_DRAIN_TIMEOUT_S:g} unless set). Also VLLM_CC_DRAIN_TIMEOUT.",
     )
+    group.add_argument(
+        "--cc-ready-timeout",
+        type=_checked_by(settings.parse_wait),
+        metavar="SECONDS",
+        help="Wait this long at start-up for the GPUs to be ready and their fabric to come up "
+        f"({settings.DEFAULT_READY_TIMEOUT_S:g} unless set). Also VLLM_CC_READY_TIMEOUT.",
+    )
+    action = parser._option_string_actions.get(_NO_CUSTOM_ALL_REDUCE)
+    if type(action) is argparse.BooleanOptionalAction:
+        action.__class__ = _NoteCustomAllReduce
     return parser
 
 
@@ -67,6 +90,8 @@ def load_yaml(original: Callable[..., list[str]], parser: object, file_path: str
             words.append(word)
     for name, value in yaml.safe_load(Path(file_path).read_bytes()).items():
         flag = f"--{name}".replace("_", "-")
+        if flag == _NO_CUSTOM_ALL_REDUCE and value is False and _CUSTOM_ALL_REDUCE not in words:
+            words.append(_CUSTOM_ALL_REDUCE)
         if value is None or flag.replace("--no-", "--") not in _KEY_OF_FLAG:
             continue
         text = "off" if value is False else settings.as_text(value)

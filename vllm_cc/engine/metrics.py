@@ -14,6 +14,7 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from vllm_cc.engine import seams
+from vllm_cc.engine.host_metrics import collect_hosts
 
 REPORT_METHOD = "vllm_cc_report"
 # Asking pauses a pipelined engine for a step, and /metrics needs no API key.
@@ -65,6 +66,7 @@ class _Collector:
         for worker, report in reports.items():
             info.add_metric([*worker, *(report[label] for label in described)], 1)
         yield info
+        yield from collect_hosts({worker: report["host"] for worker, report in reports.items()})
         for field, (name, text) in _PER_DIRECTION.items():
             family = CounterMetricFamily(name, text, labels=[*_WORKER, "direction"])
             for worker, report in reports.items():

@@ -218,4 +218,27 @@ IN_WORKER = (
     STOP_RUNNER,
 )
 
-SEAMS = ALWAYS + IN_FRONTEND + IN_WORKER
+SERVE_HTTP = Seam(
+    "vllm.entrypoints.launchers.api_server.entry:serve_http",
+    "exit with an error when the engine has died",
+    "an exit status other than 0 after the engine's death",
+    "app",
+)
+IN_SERVER = (SERVE_HTTP,)
+
+MEETING_STORE = Seam(
+    "torch.distributed.distributed_c10d:_get_default_store",
+    "have the workers compare notes before they load weights",
+    "a call from the engine to its workers between init_device and load_model",
+)
+WITH_PEERS = (MEETING_STORE,)
+
+KIMI_TOPOLOGY = Seam(
+    "vllm.models.kimi_k3.nvidia.latent_moe_runner:get_symmetric_memory_topology",
+    "keep Kimi K3 off a fused kernel that needs multicast",
+    "a check for multicast before that kernel is chosen",
+    "group",
+)
+IN_MODELS = (KIMI_TOPOLOGY,)
+
+SEAMS = ALWAYS + IN_FRONTEND + IN_WORKER + IN_SERVER + WITH_PEERS + IN_MODELS

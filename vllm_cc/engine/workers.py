@@ -1,17 +1,20 @@
 """Has each worker apply the plan, and the engine confirm that all did."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 from vllm.logger import init_logger
 
 from vllm_cc import __version__
-from vllm_cc.engine import seams
-from vllm_cc.engine.config import apply_variables, plan_of
+from vllm_cc.engine import multicast, preflight, roll_call, seams
+from vllm_cc.engine.config import PLAN_KEY, UNPLANNED_VARIABLE, apply_variables, plan_of
 from vllm_cc.engine.metrics import REPORT_METHOD
 from vllm_cc.errors import CcError
-from vllm_cc.host.cc import CcState, detect_cc
+from vllm_cc.host.cc import CcMode
+from vllm_cc.host.preflight import read_at_start
+from vllm_cc.policy import agreement
 from vllm_cc.policy.plan import Decision, Plan, format_table
 from vllm_cc.policy.switches import in_order
 
@@ -19,21 +22,56 @@ logger = init_logger("vllm.cc")
 
 
 def start_worker(original: Callable[..., None], wrapper: Any) -> None:
-    plan = plan_of(wrapper.vllm_config)
-    if plan is None:
-        return original(wrapper)
+    extra = wrapper.vllm_config.additional_config
+    if isinstance(extra, dict) and PLAN_KEY in extra:
+        # First, since another version's plan may not even parse.
+        theirs = extra[PLAN_KEY].get("version")
+        agreement.require_version(_name_of(wrapper), __version__, "the engine", theirs)
+    if (plan := plan_of(wrapper.vllm_config)) is not None:
+        _start_planned(original, wrapper, plan)
+    elif UNPLANNED_VARIABLE in os.environ:
+        agreement.require_same_side(_name_of(wrapper), read_at_start().cc, CcMode.OFF)
+        original(wrapper)
+        # With --nnodes each host makes its own plan, and another's workers may be waiting.
+        roll_call.answer({"version": __version__, "mode": CcMode.OFF.value, "warnings": []})
+    else:
+        original(wrapper)
+
+
+def _start_planned(original: Callable[..., None], wrapper: Any, plan: Plan) -> None:
+    who, machine = _name_of(wrapper), read_at_start()
+    if not plan.forced:
+        agreement.require_same_side(who, machine.cc, CcMode(plan.mode))
+    host = preflight.await_worker_host(machine, wrapper, plan, who)
     apply_variables(plan)
     _forget_stock_detection()
-    seams.require(seams.IN_WORKER)
+    seams.require(seams.IN_WORKER + seams.WITH_PEERS)
     # Imported late: it loads the model runner, which only a worker should.
     from vllm_cc.engine import decode
 
-    cc = detect_cc()
     decode.install()
+    multicast.steer_model(wrapper.vllm_config)
     original(wrapper)
+    _meet_peers(plan, host)
     path = decode.path_of(getattr(wrapper.worker, "model_runner", None))
     if path is not None:
-        setattr(wrapper, REPORT_METHOD, functools.partial(_report, wrapper, cc, path))
+        setattr(wrapper, REPORT_METHOD, functools.partial(_report, wrapper, host, path))
+
+
+def _meet_peers(plan: Plan, host: dict[str, Any]) -> None:
+    card = {"version": __version__, "mode": host["mode"], "warnings": host["warnings"]}
+    cards = roll_call.call_roll(card)
+    agreement.require_agreement(cards, plan.forced)
+    if roll_call.is_first():
+        for warning in dict.fromkeys(
+            w for card in cards.values() if card for w in card["warnings"]
+        ):
+            logger.warning("%s", warning)
+
+
+def _name_of(wrapper: Any) -> str:
+    engine = wrapper.vllm_config.parallel_config.data_parallel_index
+    return f"the worker of rank {wrapper.global_rank}" + f" in engine {engine}" * bool(engine)
 
 
 def start_executor(original: Callable[..., None], executor: Any, *args: Any, **named: Any) -> None:
@@ -49,7 +87,9 @@ def start_executor(original: Callable[..., None], executor: Any, *args: Any, **n
         executor.shutdown()
         raise
     if not executor.vllm_config.parallel_config.data_parallel_index:
-        found = dict.fromkeys(Decision(*row) for report in reports for row in report["decisions"])
+        rows = [Decision(*row) for report in reports for row in report["decisions"]]
+        # Workers that chose alike still differ in how long it took them.
+        found = {(row.setting, row.value): row for row in rows}.values()
         logger.info("vllm-cc %s plan:\n%s", __version__, format_table([*plan.decisions, *found]))
 
 
@@ -67,12 +107,13 @@ def _forget_stock_detection() -> None:
             raise CcError("vLLM kept UVA on despite VLLM_CONFIDENTIAL_COMPUTE=1")
 
 
-def _report(wrapper: Any, cc: CcState, path: Any) -> dict[str, Any]:
+def _report(wrapper: Any, host: dict[str, Any], path: Any) -> dict[str, Any]:
     return {
         "version": __version__,
         "engine": wrapper.vllm_config.parallel_config.data_parallel_index,
         "rank": wrapper.global_rank,
-        "mode": cc.mode.value,
+        "mode": host["mode"],
+        "host": host,
         **path.report(),
     }
 
@@ -85,14 +126,8 @@ def _report_if_any(method: str) -> Callable[[Any], Any]:
 def _confirm(plan: Plan, reports: list[dict[str, Any] | None]) -> None:
     for rank, report in enumerate(reports):
         if report is None:
-            raise CcError(
-                f"the worker of rank {rank} did not apply the plan. It needs vllm-cc installed "
-                "and not excluded by VLLM_PLUGINS, and vLLM's own GPU model runner."
-            )
-        if report["version"] != __version__:
-            raise CcError(
-                f"the worker of rank {rank} has vllm-cc {report['version']}, "
-                f"and the engine has {__version__}"
-            )
+            raise agreement.absence_of(rank)
+        who = f"the worker of rank {rank}"
+        agreement.require_version(who, report["version"], "the engine", __version__)
         if report["planned"] != in_order(plan.switches):
-            raise CcError(f"the worker of rank {rank} applied another plan: {report['planned']}")
+            raise CcError(f"{who} applied another plan: {report['planned']}")

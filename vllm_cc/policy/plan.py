@@ -4,9 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from vllm_cc import __version__
 from vllm_cc.errors import CcError
 from vllm_cc.host.cc import CcState
-from vllm_cc.policy.settings import Settings, parse_bool, read_variable
+from vllm_cc.policy import collectives
+from vllm_cc.policy.settings import DEFAULT_READY_TIMEOUT_S, Settings, parse_bool, read_variable
 from vllm_cc.policy.switches import GRAPH_MODES, INTENTS, Switch, in_order
 
 _YOURS = "you set it, and that wins"
@@ -28,6 +30,7 @@ class UserChoices:
     cudagraph_mode: str | None = None
     offload_spec: str | None = None
     store_threshold: int | None = None
+    parallelism: collectives.Parallelism = field(default_factory=collectives.Parallelism)
     environ: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -37,10 +40,13 @@ class Plan:
     forced: bool
     switches: frozenset[Switch]
     drain_timeout_s: float
+    ready_timeout_s: float = DEFAULT_READY_TIMEOUT_S
+    version: str = __version__
     # What to change in vLLM's own settings; None leaves one alone.
     async_scheduling: bool | None = None
     cudagraph_mode: str | None = None
     store_threshold: int | None = None
+    collectives: dict[str, bool | str] = field(default_factory=dict)
     environ: dict[str, str] = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
 
@@ -68,6 +74,7 @@ def make_plan(settings: Settings, cc: CcState, user: UserChoices) -> Plan | None
     if not settings.aware or not (cc.serialized or settings.forced):
         return None
     plan = Plan(cc.mode.value, settings.forced, settings.variant.switches, settings.drain_timeout_s)
+    plan.ready_timeout_s = settings.ready_timeout_s
     plan.note("CC mode", cc.mode, cc.reason + "; --cc-mode on applies the plan" * settings.forced)
     _choose_graphs(plan, user)
     for switch in in_order(plan.switches - GRAPH_MODES - {Switch.SYNC}):
@@ -76,6 +83,7 @@ def make_plan(settings: Settings, cc: CcState, user: UserChoices) -> Plan | None
         plan.note("drain timeout", f"{plan.drain_timeout_s:g} s", "a later download is fatal")
     _choose_scheduling(plan, user, settings.variant.from_default)
     _choose_store_threshold(plan, user)
+    _choose_collectives(plan, cc, user)
     _choose_variables(plan, user)
     return plan
 
@@ -123,6 +131,18 @@ def _choose_store_threshold(plan: Plan, user: UserChoices) -> None:
         plan.note("store_threshold", _STORE_THRESHOLD, "offload only blocks seen twice")
     else:
         plan.note("store_threshold", "unset", f"{user.offload_spec} is not known to accept it")
+
+
+def _choose_collectives(plan: Plan, cc: CcState, user: UserChoices) -> None:
+    for setting, value, reason in collectives.choose_collectives(
+        cc, user.parallelism, user.environ
+    ):
+        if setting in (collectives.SYMMETRIC_MEMORY, collectives.FLASHINFER):
+            shown = plan.environ[setting] = "1" if value else "0"
+        else:
+            plan.collectives[setting] = value
+            shown = value if isinstance(value, str) else "on" if value else "off"
+        plan.note(setting, shown, reason or _YOURS)
 
 
 def _choose_variables(plan: Plan, user: UserChoices) -> None:

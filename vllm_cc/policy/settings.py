@@ -15,10 +15,15 @@ VARIABLES = {
     "mode": "VLLM_CC_MODE",
     "variant": "VLLM_CC_VARIANT",
     "drain_timeout": "VLLM_CC_DRAIN_TIMEOUT",
+    "ready_timeout": "VLLM_CC_READY_TIMEOUT",
+    # vLLM's own --no-disable-custom-all-reduce, which its arguments can't tell from the default.
+    "custom_all_reduce": "VLLM_CC_CUSTOM_ALL_REDUCE",
 }
 CPU_PREVIEW_VARIABLE = "VLLM_CC_CPU"
 # vLLM gives a whole step as long, and a download waits for its step.
 DEFAULT_DRAIN_TIMEOUT_S = 300.0
+# Activating a partition takes 10 to 20 s, and attestation comes after it.
+DEFAULT_READY_TIMEOUT_S = 120.0
 
 _YES = ("1", "true", "yes", "y", "on")
 _NO = ("0", "false", "no", "n", "off")
@@ -30,6 +35,8 @@ class Settings:
     forced: bool = False
     variant: Variant = field(default_factory=Variant)
     drain_timeout_s: float = DEFAULT_DRAIN_TIMEOUT_S
+    ready_timeout_s: float = DEFAULT_READY_TIMEOUT_S
+    custom_all_reduce: bool | None = None
 
 
 def read_settings(given: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
@@ -47,12 +54,15 @@ def read_settings(given: Mapping[str, Any], environ: Mapping[str, str]) -> Setti
         return Settings()
     forced = read("mode", parse_mode) == "on"
     variant = read("variant", parse_variant)
+    ready_timeout_s = read("ready_timeout", parse_wait)
     return Settings(
         # A forced mode or a variant would mean nothing by itself, so each implies the flag.
         aware=bool(aware or forced or variant),
         forced=forced,
         variant=variant or Variant(),
         drain_timeout_s=read("drain_timeout", parse_seconds) or DEFAULT_DRAIN_TIMEOUT_S,
+        ready_timeout_s=DEFAULT_READY_TIMEOUT_S if ready_timeout_s is None else ready_timeout_s,
+        custom_all_reduce=read("custom_all_reduce", parse_bool),
     )
 
 
@@ -83,13 +93,27 @@ def parse_mode(text: str) -> str:
 
 
 def parse_seconds(text: str) -> float:
-    try:
-        seconds = float(text.lower().removesuffix("s"))
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
+    if not 0 < (seconds := _as_seconds(text)) < math.inf:
         raise CcError(f"expected a number of seconds above 0, not {text[:40]!r}")
     return seconds
+
+
+def parse_wait(text: str) -> float:
+    if not 0 <= (seconds := _as_seconds(text)) < math.inf:
+        raise CcError(f"expected a number of seconds, or 0 not to wait, not {text[:40]!r}")
+    return seconds
+
+
+def _as_seconds(text: str) -> float:
+    """Takes 90, 90s and 1.5m. Anything else is not a number."""
+    number, scale = text.lower().removesuffix("s"), 1
+    for unit in ("min", "m"):
+        if text.lower().endswith(unit):
+            number, scale = text[: -len(unit)], 60
+    try:
+        return float(number) * scale
+    except ValueError:
+        return math.nan
 
 
 def _parsed(source: str, text: str, parse: Callable[[str], T]) -> T:

@@ -1,0 +1,41 @@
+"""Makes a server whose engine has died exit with an error. vLLM exits with 0, as if asked to."""
+
+import functools
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from vllm_cc.engine import seams
+
+
+@functools.cache
+def install() -> None:
+    # An offline engine has no server, and importing one is slow.
+    if seams.SERVE_HTTP.target.partition(":")[0] in sys.modules:
+        seams.require([seams.SERVE_HTTP])
+        seams.SERVE_HTTP.wrap(_serve)
+
+
+async def _serve(
+    original: Callable[..., Awaitable[Awaitable[None]]], app: Any, *args: Any, **named: Any
+) -> Awaitable[None]:
+    client = app.state.engine_client
+    stop, was_asked = client.shutdown, False
+
+    # A signal stops the engine first, after which it reads as dead too.
+    def stop_as_asked(*args: Any, **named: Any) -> None:
+        nonlocal was_asked
+        was_asked = True
+        stop(*args, **named)
+
+    client.shutdown = stop_as_asked
+    try:
+        last_step = await original(app, *args, **named)
+    finally:
+        del client.shutdown
+    return _fail_after(last_step) if client.errored and not was_asked else last_step
+
+
+async def _fail_after(last_step: Awaitable[None]) -> None:
+    await last_step
+    raise SystemExit("vllm-cc: the server stopped because its engine died. The cause is above.")

@@ -1,0 +1,23 @@
+"""Keeps a model off multicast where it would not ask whether there is any."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm_cc.engine import seams
+
+
+def steer_model(vllm_config: Any) -> None:
+    has_peers = vllm_config.parallel_config.tensor_parallel_size > 1
+    if has_peers and vllm_config.model_config.architecture.startswith("KimiK3"):
+        _unfuse_kimi_tail()
+
+
+@functools.cache
+def _unfuse_kimi_tail() -> None:
+    seams.require([seams.KIMI_TOPOLOGY])
+    seams.KIMI_TOPOLOGY.wrap(_no_topology)
+
+
+def _no_topology(original: Callable[..., Any], group: object) -> Any:
+    return seams.KIMI_TOPOLOGY.owner.SymmetricMemoryTopology.UNSUPPORTED
