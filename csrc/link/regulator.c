@@ -108,7 +108,7 @@ void regulator_run(struct link *link) {
     int64_t tick = link->terms.tick, start = clock_now();
     for (size_t i = 0; i < link->remote_count; i++) {
         int64_t first = start + tick * (int64_t)i / (int64_t)link->remote_count;
-        link->remotes[i].schedule = (struct schedule){tick, first, first};
+        link->remotes[i].schedule = (struct schedule){tick, first, first, 0};
     }
     for (struct remote *remote = link->remotes;;) {
         int64_t began = wait_until(remote->schedule.deadline);

@@ -76,6 +76,8 @@ def test_vllm_on_two_nodes(testbed, served, tmp_path):
         command = node.guarded_command(*serve, "--node-rank", str(len(servers)), *flags)
         servers.append(Child(command, environment, tmp_path / f"{node.name}.log", tmp_path))
         testbed.callback(servers[-1].stop)
+    # Told together, since one that is stopped alone waits for the other.
+    testbed.callback(lambda: [each.process.terminate() for each in servers])
 
     url = f"http://{head.address}:8000"
     with system.entered(guarded_namespace(worker)):
