@@ -25,6 +25,12 @@ def has_gpu():
         return False
 
 
+def pytest_configure():
+    # Triton reads this when it is first imported, which collecting the tests does.
+    if not has_gpu():
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")

@@ -14,7 +14,9 @@ START_TIMEOUT_S = 420
 
 
 def preview_environment(**more):
-    return Arm("gold").environment() | {"VLLM_CC_CPU": "1", "OMP_NUM_THREADS": "1"} | more
+    inherited = Arm("gold").environment()
+    inherited.pop("TRITON_INTERPRET", None)  # The preview must set it by itself.
+    return inherited | {"VLLM_CC_CPU": "1", "OMP_NUM_THREADS": "1"} | more
 
 
 def launch(folder, *flags, model=MODEL, vllm=(sys.executable, "-m", VLLM_MODULE), **environ):

@@ -37,6 +37,8 @@ class Replay(Child):
         stem: Path,
         on_cpu: bool,
         module: str = _REPLAY_MODULE,
+        compilation: dict[str, Any] | None = None,
+        variables: dict[str, str] | None = None,
     ) -> None:
         self._answers = Path(f"{stem}.json")
         ledger = Path(f"{stem}.ledger")
@@ -45,11 +47,11 @@ class Replay(Child):
         flags["--num-gpu-blocks-override"] = blocks + SCENARIOS[scenario].extra_blocks
         flags |= {"--scenario": scenario, "--requests": requests, "--model": model}
         flags |= {"--answers": self._answers} | ({"--ledger": ledger} if arm.profile else {})
-        environ = arm.environment() | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        environ = arm.environment() | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (variables or {})
         if on_cpu:
             environ["VLLM_CC_CPU"] = "1"
         else:
-            flags["--compilation-config"] = json.dumps(_FEW_GRAPHS)
+            flags["--compilation-config"] = json.dumps(_FEW_GRAPHS | (compilation or {}))
             environ["VLLM_BATCH_INVARIANT"] = str(int(SCENARIOS[scenario].batch_invariant))
         arguments = [flag.replace("{model}", str(model)) for flag in SCENARIOS[scenario].flags]
         arguments += [str(word) for pair in flags.items() for word in pair]

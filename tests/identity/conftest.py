@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,7 +11,6 @@ from benchmarks.identity.check import Replay
 from benchmarks.identity.script import SCENARIOS
 
 REQUESTS_ON_GPU, REQUESTS_ON_CPU = 600, 24
-FAULTY = "faulty"
 
 
 class Replays:
@@ -30,9 +31,21 @@ class Replays:
     def _run(self, model, scenario, arm, on_cpu):
         stem = self._folder / f"{scenario}-{arm}-{'cpu' if on_cpu else 'gpu'}"
         requests = REQUESTS_ON_CPU if on_cpu else REQUESTS_ON_GPU
-        fault = {"module": "tests.identity.replay_with_fault"} if arm == FAULTY else {}
-        started_as = Arm.parse("cc-aware" if fault else arm)
-        return Replay(started_as, scenario, model, requests, stem, on_cpu, **fault).result(500)
+        options = {}
+        if arm == "faulty":
+            arm, options = "cc-aware", {"module": "tests.identity.replay_with_fault"}
+        elif arm == "patched":
+            arm, options = "stock@none", patched_vllm(self._folder / "patched")
+        return Replay(Arm.parse(arm), scenario, model, requests, stem, on_cpu, **options).result(
+            500
+        )
+
+
+def patched_vllm(folder):
+    subprocess.run([sys.executable, "-m", "patches.tool", "apply", "--to", folder], check=True)
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    whole_graphs = {"cudagraph_mode": "FULL", "cudagraph_separate_decode": True}
+    return {"variables": {"PYTHONPATH": path}, "compilation": whole_graphs}
 
 
 @pytest.fixture(scope="session")

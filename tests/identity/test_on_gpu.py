@@ -59,6 +59,13 @@ def test_a_wrongly_skipped_upload_is_caught(on_gpu, scenario, arm):
     assert differences(on_gpu(scenario, "gold"), on_gpu(scenario, arm))
 
 
+@runs("mixed patched")
+def test_the_patch_series_keeps_stocks_answers(on_gpu, scenario, arm):
+    actual = on_gpu(scenario, arm)
+    assert differences(on_gpu(scenario, "gold"), actual) == []
+    assert per_step(actual, "graph_launches") <= 1
+
+
 @runs("tiled cc-aware@none")
 def test_whole_graphs_are_right_with_tile_planning_on(on_gpu, scenario, arm):
     """Rounding now differs, so replies may part at a near tie, but not by more before it."""

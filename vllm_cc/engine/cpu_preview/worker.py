@@ -4,6 +4,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip
 from typing import Any
 
 import torch
+import triton
 from vllm import _cpu_ops, envs
 from vllm.logger import init_logger
 from vllm.v1.sample.ops import topk_topp_sampler
@@ -12,6 +13,7 @@ from vllm.v1.worker.gpu.sample import gumbel
 
 from vllm_cc.engine.cpu_preview import kernels
 from vllm_cc.engine.cpu_preview.platform import refusal
+from vllm_cc.errors import CcError
 
 logger = init_logger("vllm.cc")
 
@@ -37,6 +39,11 @@ class PreviewWorker(CPUWorker):
 
 
 def _supply_kernels() -> None:
+    if isinstance(triton.language.zeros, triton.JITFunction):
+        raise CcError(
+            "Triton was imported before the CPU preview could turn its interpreter on. "
+            "Set TRITON_INTERPRET=1 beside VLLM_CC_CPU=1, or import vllm first."
+        )
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache = kernels.store_kv

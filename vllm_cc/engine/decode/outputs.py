@@ -52,10 +52,10 @@ def start_output(
 ) -> None:
     sampler = named["sampler_output"]
     logprobs = sampler.logprobs_tensors
-    tensors = {name: named.get(name) for name in _OF_STEP}
-    tensors |= {name: getattr(sampler, name) for name in _OF_SAMPLER}
-    tensors |= {name: getattr(logprobs, name, None) for name in _OF_LOGPROBS}
-    tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    offered = {name: named.get(name) for name in _OF_STEP}
+    offered |= {name: getattr(sampler, name) for name in _OF_SAMPLER}
+    offered |= {name: getattr(logprobs, name, None) for name in _OF_LOGPROBS}
+    tensors = {name: tensor for name, tensor in offered.items() if tensor is not None}
     if any(tensor.dtype not in NUMPY_DTYPES for tensor in tensors.values()):
         return stock_init(output, **named)
 

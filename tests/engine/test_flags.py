@@ -1,0 +1,149 @@
+"""From a command line, a file or a variable to vLLM's config."""
+
+import json
+
+import pytest
+
+from tests.conftest import has_gpu
+from vllm_cc.errors import CcError
+
+pytestmark = pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview")
+OFFLOAD = ("--kv-offloading-size", "1")
+
+
+@pytest.fixture(scope="module")
+def parser(vllm_loaded):
+    from vllm.benchmarks import latency, throughput
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    commands = parser.add_subparsers(dest="subparser")
+    ServeSubcommand().subparser_init(commands)
+    latency.add_cli_args(commands.add_parser("latency"))
+    throughput.add_cli_args(commands.add_parser("throughput"))
+    return parser
+
+
+@pytest.fixture
+def config_for(parser, own_environ, seeded_model):
+    from vllm import EngineArgs
+
+    def make(*flags, command="serve"):
+        model = [str(seeded_model())]
+        args = parser.parse_args([command, *(["--model"] * (command != "serve")), *model, *flags])
+        args.model = model[0]
+        # LLM.from_engine_args, which the benchmarks use, rebuilds the arguments like this.
+        return EngineArgs(**vars(EngineArgs.from_cli_args(args))).create_engine_config()
+
+    return make
+
+
+def plan_in(config):
+    from vllm_cc.engine.config import plan_of
+
+    return plan_of(config)
+
+
+@pytest.mark.parametrize("command", ["serve", "latency", "throughput"])
+def test_the_flags_work_on_each_command(config_for, own_environ, command):
+    plan = plan_in(config_for("--cc-aware", "--cc_mode=on", command=command))
+    assert "v10c" in plan.switches
+    assert own_environ["VLLM_CONFIDENTIAL_COMPUTE"] == own_environ["VLLM_NO_USAGE_STATS"] == "1"
+
+
+def test_variables_work_for_the_llm_class(own_environ, seeded_model):
+    from vllm import EngineArgs
+
+    own_environ.update(VLLM_CC_AWARE="true", VLLM_CC_MODE="on", VLLM_CC_VARIANT="sync")
+    args = EngineArgs(model=str(seeded_model()), additional_config={"mine": 1})
+    for _ in range(2):
+        config = args.create_engine_config()
+        assert plan_in(config).async_scheduling is config.scheduler_config.async_scheduling is False
+        assert config.additional_config["mine"] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "environ", "switches"),
+    [
+        ("cc-aware: true\ncc-mode: on", {}, "default"),
+        ("cc_aware: 'yes'\r\ncc_mode: \"on\"\r\n", {}, "default"),
+        ("\ufeffcc-mode: ON\ncc-variant: [v1, v10c]\nseed: 3", {}, {"v1", "v10c"}),
+        ("cc-mode: on\ncc-variant: v1, sync\ncc-drain-timeout: 0.5", {}, {"v1", "sync"}),
+        ("cc-mode: on\ncc-variant: none", {}, set()),
+        ("cc-mode: on\ncc-variant:", {}, "default"),
+        ("cc-aware: false", {"VLLM_CC_AWARE": "1", "VLLM_CC_MODE": "on"}, None),
+        ("no-cc-aware: true", {"VLLM_CC_AWARE": "1", "VLLM_CC_MODE": "on"}, None),
+    ],
+)
+def test_yaml_as_people_write_it(config_for, own_environ, tmp_path, text, environ, switches):
+    from vllm_cc.policy.switches import DEFAULT
+
+    own_environ.update(environ)
+    (tmp_path / "c.yaml").write_text(text)
+    plan = plan_in(config_for("--config", str(tmp_path / "c.yaml")))
+    expected = DEFAULT if switches == "default" else switches
+    assert (plan and plan.switches) == expected
+
+
+def test_the_command_line_wins_over_the_file(config_for, tmp_path):
+    (tmp_path / "c.yaml").write_text("cc-aware: true\ncc-mode: on")
+    assert plan_in(config_for("--config", str(tmp_path / "c.yaml"), "--no-cc-aware")) is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "lines"), [((), 0), (("--no-cc-aware",), 0), (("--cc-aware",), 1)]
+)
+def test_without_cc_nothing_changes(config_for, own_environ, monkeypatch, flags, lines):
+    from vllm_cc.engine import config
+
+    logged = []
+    for method in ("info", "info_once", "warning", "warning_once"):
+        monkeypatch.setattr(config.logger, method, lambda *words: logged.append(words))
+    made = config_for(*flags)
+    assert made.additional_config == {} and made.scheduler_config.async_scheduling
+    assert not {"VLLM_CONFIDENTIAL_COMPUTE", "VLLM_NO_USAGE_STATS"} & own_environ.keys()
+    assert len(logged) == lines
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--cc-variant", "v5,v10c"), "v5 and v10c conflict"),
+        (("--cc-variant", "v3"), "does not describe v3"),
+        (("--cc-mode", "off"), "use --no-cc-aware"),
+        (("--cc-drain-timeout", "soon"), "number of seconds"),
+    ],
+)
+def test_a_bad_flag_is_refused_while_parsing(parser, capsys, flags, cause):
+    with pytest.raises(SystemExit):
+        parser.parse_args(["serve", "no-such-model", *flags])
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("options", "threshold"), [({}, 2), ({"store_threshold": 1}, 1)])
+def test_offload_gets_a_threshold_unless_the_user_gave_one(
+    config_for, monkeypatch, options, threshold
+):
+    from vllm_cc.engine.cpu_preview import platform
+
+    monkeypatch.setattr(platform, "_refuse_what_needs_kernels", lambda config: None)
+    given = ["--kv-transfer-config", json.dumps({"kv_connector_extra_config": options})] * bool(
+        options
+    )
+    transfer = config_for("--cc-mode", "on", *OFFLOAD, *given).kv_transfer_config
+    assert transfer.kv_connector == "OffloadingConnector"
+    assert transfer.kv_connector_extra_config["store_threshold"] == threshold
+
+
+def test_an_explicit_scheduling_flag_wins(config_for):
+    config = config_for("--cc-mode", "on", "--cc-variant", "sync", "--async-scheduling")
+    assert config.scheduler_config.async_scheduling
+
+
+@pytest.mark.parametrize(
+    ("flags", "what"), [(("--dtype", "float16"), "float16"), (OFFLOAD, "KV offload")]
+)
+def test_the_preview_refuses_what_it_cannot_run(config_for, flags, what):
+    with pytest.raises(CcError, match=f"CPU preview .* can't run {what}"):
+        config_for(*flags)
