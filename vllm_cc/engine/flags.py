@@ -18,17 +18,6 @@ _NO_CUSTOM_ALL_REDUCE = "--disable-custom-all-reduce"
 _CUSTOM_ALL_REDUCE = "--no-disable-custom-all-reduce"
 
 
-class _NoteCustomAllReduce(argparse.BooleanOptionalAction):
-    """vLLM's own flag, which also records that the default was asked for by name."""
-
-    def __call__(
-        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
-    ) -> None:
-        super().__call__(parser, namespace, values, option_string)
-        if option_string == _CUSTOM_ALL_REDUCE:
-            namespace.cc_custom_all_reduce = True
-
-
 def add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> Any:
     parser = original(parser)
     group = parser.add_argument_group("CCAware", "Serving under NVIDIA confidential computing.")
@@ -65,9 +54,8 @@ def add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> 
         help="Wait this long at start-up for the GPUs to be ready and their fabric to come up "
         f"({settings.DEFAULT_READY_TIMEOUT_S:g} unless set). Also VLLM_CC_READY_TIMEOUT.",
     )
-    action = parser._option_string_actions.get(_NO_CUSTOM_ALL_REDUCE)
-    if type(action) is argparse.BooleanOptionalAction:
-        action.__class__ = _NoteCustomAllReduce
+    if (action := parser._option_string_actions.get(_NO_CUSTOM_ALL_REDUCE)) is not None:
+        _note_custom_all_reduce(action)
     return parser
 
 
@@ -104,6 +92,18 @@ def load_yaml(original: Callable[..., list[str]], parser: object, file_path: str
         else:
             words.append(f"{flag}={text}")
     return words
+
+
+def _note_custom_all_reduce(action: argparse.Action) -> None:
+    """Has vLLM's own flag also record that its default was asked for by name."""
+    stock = type(action)
+
+    def call(self: argparse.Action, parser: Any, namespace: Any, *rest: Any) -> None:
+        stock.__call__(self, parser, namespace, *rest)
+        if not namespace.disable_custom_all_reduce:
+            namespace.cc_custom_all_reduce = True
+
+    action.__class__ = type(stock.__name__, (stock,), {"__call__": call})
 
 
 def _checked_by(parse: Callable[[str], object]) -> Callable[[str], str]:

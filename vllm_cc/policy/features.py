@@ -228,7 +228,7 @@ FEATURES = (
         Need.MULTICAST,
         Outcome.FALLS_BACK,
         "They find no multicast, and use the ordinary collectives.",
-        "models/beam/ models/inkling2/ models/deepseek_v41/nvidia/ops/ "
+        "models/beam/ models/inkling2/ models/muse_spark/ models/deepseek_v41/nvidia/ops/ "
         "models/minimax_m3/nvidia/ops/ models/common/ops/gemm_rs_ar.py "
         "model_executor/kernels/linear/cute_dsl/gemm_rs_ar.py v1/attention/ops/",
     ),
@@ -256,5 +256,5 @@ def _costly_settings(config: Any) -> Iterator[str]:
     if config.parallel_config.nnodes_within_dp > 1:
         yield (
             "One engine spans several hosts, so its tensors cross the bridge at every step. "
-            "Keep each engine on one host, and use data parallelism between hosts."
+            "Where the model fits, run one server on each host."
         )

@@ -16,7 +16,7 @@ VARIABLES = {
     "variant": "VLLM_CC_VARIANT",
     "drain_timeout": "VLLM_CC_DRAIN_TIMEOUT",
     "ready_timeout": "VLLM_CC_READY_TIMEOUT",
-    # vLLM's own --no-disable-custom-all-reduce, which its arguments can't tell from the default.
+    # vLLM's own --enable-custom-all-reduce, which its arguments can't tell from the default.
     "custom_all_reduce": "VLLM_CC_CUSTOM_ALL_REDUCE",
 }
 CPU_PREVIEW_VARIABLE = "VLLM_CC_CPU"

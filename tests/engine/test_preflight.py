@@ -1,0 +1,221 @@
+"""Start-up on stand-in machines, from the command line to vLLM's config and a worker."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from tests.conftest import has_gpu
+from tests.host.nvml_stand_in import ONE_H200, PLAIN_H200, PPCIE_H200S, b300s, build_nvml
+from vllm_cc.errors import CcError
+
+pytestmark = pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview")
+FAST_PATHS = ("VLLM_ALLREDUCE_USE_SYMM_MEM", "VLLM_ALLREDUCE_USE_FLASHINFER")
+
+
+@pytest.fixture
+def on_host(own_environ, tmp_path):
+    own_environ.pop("CUDA_VISIBLE_DEVICES", None)
+    return lambda machine: own_environ.update(build_nvml(tmp_path, **machine))
+
+
+@pytest.fixture
+def logged(vllm_loaded, monkeypatch):
+    from vllm_cc.engine.config import logger
+
+    lines = []
+    for method in ("info", "info_once", "warning", "warning_once"):
+        monkeypatch.setattr(logger, method, lambda text, *words: lines.append(text % words))
+    return lines
+
+
+@pytest.fixture(scope="module")
+def parser(vllm_loaded):
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    return parser
+
+
+@pytest.fixture
+def config_for(parser, own_environ, seeded_model):
+    from vllm import EngineArgs
+
+    def make(*flags):
+        args = parser.parse_args(["serve", str(seeded_model()), *flags])
+        args.model = args.model_tag
+        return EngineArgs.from_cli_args(args).create_engine_config()
+
+    return make
+
+
+def decisions(config):
+    from vllm_cc.engine.config import plan_of
+
+    return {row.setting: row for row in plan_of(config).decisions}
+
+
+class DeviceReachedError(Exception):
+    pass
+
+
+def start_worker(config, rank):
+    """Runs our part of a worker's start, as far as vLLM's own."""
+    from vllm_cc.engine import workers
+
+    def init_device(wrapper):
+        raise DeviceReachedError
+
+    wrapper = SimpleNamespace(vllm_config=config, global_rank=rank)
+    wrapper.worker = SimpleNamespace(local_rank=rank)
+    workers.start_worker(init_device, wrapper)
+
+
+def test_a_gpu_that_becomes_ready_is_waited_for(config_for, on_host, logged, tmp_path):
+    on_host(ONE_H200 | {"READY": f'exists("{tmp_path}/ready")'})
+
+    def attest():
+        while not logged and not done.wait(0.05):
+            pass
+        (tmp_path / "ready").touch()
+
+    done = threading.Event()
+    threading.Thread(target=attest).start()
+    try:
+        assert decisions(config_for("--cc-aware"))["CC mode"].value == "on"
+    finally:
+        done.set()
+    [line] = logged
+    assert "Waiting up to 120 s" in line and "error 802" in line
+
+
+@pytest.mark.parametrize(
+    ("machine", "timeout", "cause"),
+    [
+        (ONE_H200 | {"READY": 0}, "0.3s", r"not ready within 0.3 s \(--cc-ready-timeout\).* 802"),
+        (b300s(2) | {"FABRIC_STATE": 2}, "0", "within 0 s.*registration is in progress"),
+        # These are refused at once: waiting for an hour would end the test.
+        (b300s(2) | {"FABRIC_STATUS": 10}, "60m", "can't serve. The fabric of GPU 0 has failed"),
+        (b300s(2) | {"SUMMARY": 2, "READY": 0}, "3600", "can't serve.* is unhealthy"),
+    ],
+)
+def test_a_host_that_cannot_serve_is_refused(config_for, on_host, machine, timeout, cause):
+    on_host(machine)
+    with pytest.raises(CcError, match=cause):
+        config_for("--cc-aware", "--cc-ready-timeout", timeout)
+
+
+def test_a_ready_state_of_0_means_nothing_with_cc_off(config_for, on_host, logged):
+    on_host(PLAIN_H200)
+    config = config_for("--cc-mode", "on", "--cc-ready-timeout", "0")
+    with pytest.raises(DeviceReachedError):
+        start_worker(config, 0)
+    assert logged == []
+
+
+def test_a_worker_checks_the_gpu_that_is_its_own(config_for, on_host):
+    on_host(b300s(4) | {"SUMMARY": "gpu == 3 ? 2 : 1"})
+    config = config_for("--cc-aware", "-tp", "2")
+    config.parallel_config.assigned_physical_gpu_ids = [2, 3]
+    with pytest.raises(DeviceReachedError):
+        start_worker(config, 0)
+    with pytest.raises(CcError, match=r"rank 1 can't serve\. The fabric of GPU 3 is unhealthy"):
+        start_worker(config, 1)
+
+
+@pytest.mark.parametrize(
+    ("engine", "worker"), [(PLAIN_H200 | {"GPUS": 2}, ONE_H200), (PPCIE_H200S, PLAIN_H200)]
+)
+def test_mixed_hosts_fail_and_name_the_rank_unless_the_mode_is_forced(
+    config_for, on_host, engine, worker
+):
+    for flags, outcome in (
+        (
+            ["--cc-aware"],
+            pytest.raises(CcError, match=r"mixed: the worker of rank 1 .*--cc-mode on"),
+        ),
+        (["--cc-mode", "on"], pytest.raises(DeviceReachedError)),
+        ([], pytest.raises(DeviceReachedError)),
+    ):
+        on_host(engine)
+        config = config_for("-tp", "2", *flags)
+        on_host(worker)
+        with outcome:
+            start_worker(config, 1)
+
+
+def test_many_workers_without_cc_get_one_line_and_no_change(
+    config_for, on_host, own_environ, logged
+):
+    on_host(PLAIN_H200 | {"GPUS": 2})
+    config = config_for("--cc-aware", "-tp", "2")
+    with pytest.raises(DeviceReachedError):
+        start_worker(config, 1)
+    assert len(logged) == 1 and config.additional_config == {}
+    assert not set(FAST_PATHS) & own_environ.keys()
+
+
+def test_a_worker_of_another_version_does_not_even_read_the_plan(config_for):
+    from vllm_cc.engine.config import PLAN_KEY
+
+    config = config_for("--cc-mode", "on")
+    config.additional_config[PLAN_KEY] |= {"version": "9.0", "a_new_field": 1}
+    with pytest.raises(CcError, match=r"rank 1 has vllm-cc .*, and the engine has 9\.0"):
+        start_worker(config, 1)
+
+
+def test_several_gpus_take_nccl(config_for, on_host, own_environ):
+    on_host(PPCIE_H200S)
+    config = config_for("--cc-aware", "-tp", "2")
+    assert config.compilation_config.pass_config.fuse_allreduce_rms is False
+    assert [own_environ[name] for name in FAST_PATHS] == ["0", "0"]
+    assert "Protected PCIe" in decisions(config)["custom all-reduce"].reason
+
+
+@pytest.mark.parametrize("source", ["flag", "old flag", "file", "variable", None])
+def test_custom_all_reduce_comes_back_on_the_users_word(
+    config_for, own_environ, tmp_path, monkeypatch, source
+):
+    from vllm.platforms import current_platform
+
+    # vLLM turns it off on a CPU, whatever the arguments say.
+    monkeypatch.setattr(type(current_platform), "use_custom_allreduce", lambda _: True)
+    (tmp_path / "c.yaml").write_text("disable_custom_all_reduce: false")
+    own_environ["VLLM_CC_CUSTOM_ALL_REDUCE"] = "yes" * (source == "variable")
+    flags = {
+        "flag": ["--enable-custom-all-reduce"],
+        "old flag": ["--no-disable-custom-all-reduce"],
+        "file": ["--config", f"{tmp_path}/c.yaml"],
+    }
+    config = config_for("--cc-mode", "on", "-tp", "2", *flags.get(source, []))
+    assert config.parallel_config.disable_custom_all_reduce == (source is None)
+    assert ("you set it" in decisions(config)["custom all-reduce"].reason) == (source is not None)
+
+
+def test_that_flag_changes_nothing_when_we_are_not_asked_for(config_for):
+    assert config_for("--no-disable-custom-all-reduce").additional_config == {}
+
+
+def test_the_other_fast_paths_come_back_too(config_for, own_environ):
+    own_environ.update(dict.fromkeys(FAST_PATHS, "true"))
+    fusion = '{"pass_config": {"fuse_allreduce_rms": true}}'
+    config = config_for("--cc-mode", "on", "-tp", "2", "--compilation-config", fusion)
+    assert config.compilation_config.pass_config.fuse_allreduce_rms
+    assert [own_environ[name] for name in FAST_PATHS] == ["1", "1"]
+    for setting in (*FAST_PATHS, "fuse_allreduce_rms"):
+        assert "you set it" in decisions(config)[setting].reason
+
+
+@pytest.mark.parametrize("flags", [["--enforce-eager"], ["--cpu-offload-gb", "1"]])
+def test_a_costly_setting_is_warned_of(config_for, logged, flags):
+    config_for("--cc-mode", "on", *flags)
+    [line] = logged
+    assert line.startswith(flags[0])
+
+
+def test_a_feature_that_cannot_work_is_refused_only_under_the_plan(config_for):
+    with pytest.raises(CcError, match=r"--offload-group-size: .* Use --cpu-offload-gb"):
+        config_for("--cc-mode", "on", "--offload-group-size", "2")
+    assert config_for("--cc-aware", "--offload-group-size", "2").additional_config == {}
