@@ -24,7 +24,24 @@ from benchmarks.link_testbed import Testbed, missing_requirement, output_of, run
 from benchmarks.results_file import RESULTS_DIR, write_results
 
 RATE_MBIT = 100
-RATE_LADDER_MBIT = (100, 150, 200, 300, 400, 500, 600, 800, 1000, 1500, 2000, 3000, 4000)
+RATE_LADDER_MBIT = (
+    100,
+    125,
+    150,
+    175,
+    200,
+    250,
+    300,
+    400,
+    500,
+    600,
+    800,
+    1000,
+    1500,
+    2000,
+    3000,
+    4000,
+)
 HELD_SHARE, HELD_GOODPUT_SHARE = 0.99, 0.8
 PINGS = 500
 QUIET_CORES = 0.1
@@ -132,11 +149,11 @@ def measure_step(pair: Pair) -> dict[str, Any]:
 
 
 def climb_ladder(quiet: Quiet) -> list[dict[str, Any]]:
-    """Raises the rate, with each node on one core, until two steps in a row are not held."""
+    """Raises the rate, with each node on one core, until a step is not held."""
     steps: list[dict[str, Any]] = []
     for rate in RATE_LADDER_MBIT:
         steps.append(quiet.measure(rate, measure_step))
-        if [step["held"] for step in steps[-2:]] == [False, False]:
+        if not steps[-1]["held"]:
             break
     return steps
 
@@ -182,7 +199,8 @@ def table(results: dict[str, Any]) -> str:
         f"and with each node pinned to one core, {HELD_SHARE:.0%} of cells leave and goodput is "
         f"{HELD_GOODPUT_SHARE:.0%} of the rate. Other processes used at most "
         f"{max(one['other_cores'] for one in [*rounds, *results['ladder']]):.2f} cores in any "
-        f"phase; {len(results['discarded'])} measurements were repeated because they used more."
+        f"phase; {len(results['discarded'])} measurements were repeated because they used more. "
+        f"The benchmark ran at niceness {results['niceness']}."
     )
     lines = ["| Figure | Measured |", "|---|---|", *(f"| {a} | {b} |" for a, b in rows.items())]
     return "\n".join([*lines, "", method])
@@ -232,6 +250,7 @@ def main() -> None:
         kernel_preemption=re.findall(r"preempt=(\w+)", Path("/proc/cmdline").read_text()),
         seconds=args.seconds,
         load_average_before=load_average,
+        niceness=os.nice(0),
         round_trip_ms=round_trips,
         rounds=rounds,
         ladder=ladder,

@@ -50,6 +50,16 @@ static void start_device_thread(struct link *link) {
         FAIL("cannot start a thread: %s", strerror(error));
 }
 
+static void raise_priority(void) {
+    setpriority(PRIO_PROCESS, 0, DEVICE_NICENESS);
+    /* With autogroups, niceness counts only within a session, so one of our own gets it too. */
+    FILE *group = getsid(0) == getpid() ? fopen("/proc/self/autogroup", "w") : NULL;
+    if (group) {
+        fprintf(group, "%d", DEVICE_NICENESS);
+        fclose(group);
+    }
+}
+
 static void give_up_root(void) {
     /* A user namespace may not map that id. There, only the capabilities go. */
     if (setgroups(0, NULL) == 0 && setgid(LINK_USER) == 0 && setuid(LINK_USER) != 0)
@@ -68,7 +78,7 @@ static _Noreturn void serve(int count, char **words) {
     /* These sharpen the timing where they are allowed, and the link works without them. */
     mlockall(MCL_CURRENT);
     prctl(PR_SET_TIMERSLACK, 1);
-    setpriority(PRIO_PROCESS, 0, DEVICE_NICENESS);
+    raise_priority();
     struct sched_param priority = {REGULATOR_PRIORITY};
     link.realtime = sched_setscheduler(0, SCHED_FIFO, &priority) == 0;
     if (!link.realtime)

@@ -8,7 +8,9 @@
 #include "link.h"
 
 /* How late a sleeper wakes depends on the load, so the end of each wait is spent spinning. */
-#define SPIN_BEFORE_DEADLINE (40 * MICROSECOND)
+#define MAX_SPIN (40 * MICROSECOND)
+/* Where cells are close together, a full spin would leave no time for any other thread. */
+#define MAX_SPIN_PERCENT 36
 #define RECEIVE_BATCH 4
 #define MAX_BATCHES_A_TICK 16
 
@@ -18,8 +20,8 @@ static int64_t clock_now(void) {
     return now.tv_sec * SECOND + now.tv_nsec;
 }
 
-static int64_t wait_until(int64_t deadline) {
-    int64_t now, wake = deadline - SPIN_BEFORE_DEADLINE;
+static int64_t wait_until(int64_t deadline, int64_t spin) {
+    int64_t now, wake = deadline - spin;
     while ((now = clock_now()) < deadline) {
         struct timespec until = {.tv_sec = wake / SECOND, .tv_nsec = wake % SECOND};
         if (now < wake)
@@ -98,20 +100,22 @@ static bool receive_batch(struct link *link, int64_t now) {
 }
 
 /* A backlog or a flood gets only the time that is spare before the next deadline. */
-static void receive_until(struct link *link, int64_t now, int64_t deadline) {
+static void receive_until(struct link *link, int64_t now, int64_t limit) {
     for (int batch = 0; batch < MAX_BATCHES_A_TICK && receive_batch(link, now); batch++)
-        if (clock_now() >= deadline - SPIN_BEFORE_DEADLINE)
+        if (clock_now() >= limit)
             break;
 }
 
 void regulator_run(struct link *link) {
     int64_t tick = link->terms.tick, start = clock_now();
+    int64_t spin = tick / (int64_t)link->remote_count * MAX_SPIN_PERCENT / 100;
+    spin = spin < MAX_SPIN ? spin : MAX_SPIN;
     for (size_t i = 0; i < link->remote_count; i++) {
         int64_t first = start + tick * (int64_t)i / (int64_t)link->remote_count;
         link->remotes[i].schedule = (struct schedule){tick, first, first, 0};
     }
     for (struct remote *remote = link->remotes;;) {
-        int64_t began = wait_until(remote->schedule.deadline);
+        int64_t began = wait_until(remote->schedule.deadline, spin);
         if (remote->has_datagram)
             send_datagram(link, remote);
         int64_t now = clock_now();
@@ -121,6 +125,6 @@ void regulator_run(struct link *link) {
         /* Sealed a tick ahead, so that only the send itself follows a deadline. */
         remote->has_datagram = peer_next_datagram(&remote->peer, now, remote->datagram);
         remote = first_due(link);
-        receive_until(link, now, remote->schedule.deadline);
+        receive_until(link, now, remote->schedule.deadline - spin);
     }
 }
