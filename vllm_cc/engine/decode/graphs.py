@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm.config import CUDAGraphMode
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 
 class _FullForBoth:
@@ -36,17 +37,22 @@ def obstacle(runner: Any) -> str | None:
         "a hybrid or diffusion model": model.is_hybrid or model.is_diffusion,
         "fast prefill": config.cache_config.kv_sharing_fast_prefill,
         "several GPUs": parallel.world_size > 1 or parallel.data_parallel_size > 1,
-        "attention other than FlashAttention 3": not _all_flash_attention_3(runner.model),
+        "attention other than plain FlashAttention 3": not _all_flash_attention_3(runner.model),
     }
     return next((f"not checked with {what}" for what, found in unchecked.items() if found), None)
 
 
-def choose_whole_graphs(original: Callable[..., None], manager: Any) -> None:
+def choose_whole_graphs(original: Callable[..., None], manager: Any) -> bool:
+    """False if vLLM has since narrowed its mode to what the attention can do. That stands."""
+    if manager.cudagraph_mode != CUDAGraphMode.FULL_AND_PIECEWISE:
+        original(manager)
+        return False
     mode, manager.cudagraph_mode = manager.cudagraph_mode, _FullForBoth()
     try:
         original(manager)
     finally:
         manager.cudagraph_mode = mode
+    return True
 
 
 def match_capture(input_batch: Any, graph: Any) -> None:
@@ -56,9 +62,14 @@ def match_capture(input_batch: Any, graph: Any) -> None:
 
 
 def _all_flash_attention_3(model: Any) -> bool:
+    # By class: chunked local attention subclasses it and keeps its name, but can't be captured.
     layers = [module for module in model.modules() if hasattr(module, "get_attn_backend")]
     return bool(layers) and all(
-        layer.get_attn_backend().get_name() == "FLASH_ATTN"
+        _class_path(layer.get_attn_backend()) == AttentionBackendEnum.FLASH_ATTN.value
         and getattr(layer.impl, "vllm_flash_attn_version", None) == 3
         for layer in layers
     )
+
+
+def _class_path(backend: type) -> str:
+    return f"{backend.__module__}.{backend.__qualname__}"

@@ -5,12 +5,16 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from vllm.logger import init_logger
+
 from vllm_cc.engine import seams
 from vllm_cc.engine.config import plan_of
 from vllm_cc.engine.decode import buffers, events, graphs, outputs
 from vllm_cc.engine.decode.path import DecodePath
 from vllm_cc.engine.decode.step import Step
 from vllm_cc.policy.switches import Switch
+
+logger = init_logger("vllm.cc")
 
 _STEP_ATTRIBUTE = "_vllm_cc_step"
 # None while the newest runner has no plan, as when one process runs a stock engine after ours.
@@ -81,4 +85,6 @@ def _new_output(original: Callable[..., None], output: Any, *args: Any, **named:
 def _choose_graphs(original: Callable[..., None], manager: Any) -> None:
     if _path is None or Switch.MIXED_GRAPHS not in _path.switches:
         return original(manager)
-    graphs.choose_whole_graphs(original, manager)
+    if not graphs.choose_whole_graphs(original, manager):
+        _path.switches.remove(Switch.MIXED_GRAPHS)
+        logger.info("mixed-graphs is off after all: vLLM chose %s.", manager.cudagraph_mode.name)

@@ -16,7 +16,6 @@ _VLLM_RUNNER_CODE = "vllm.v1.worker.gpu."
 class Step:
     def __init__(self, runner: Any, path: DecodePath) -> None:
         self.path = path
-        self.whole_graphs = False
         self._runner = runner
         self._stock_drain = None
         for name in ("load_model", "execute_model", "prepare_inputs", "shutdown"):
@@ -35,7 +34,6 @@ class Step:
         path = self.path
         if Switch.MIXED_GRAPHS in path.switches:
             obstacle = graphs.obstacle(self._runner)
-            self.whole_graphs = obstacle is None
             if obstacle:
                 path.switches.remove(Switch.MIXED_GRAPHS)
             reason = obstacle or INTENTS[Switch.MIXED_GRAPHS]
@@ -80,15 +78,21 @@ class Step:
         self.path.uploader.hold()
 
     def _prepare_inputs(
-        self, original: Callable[..., Any], scheduled: Any, batch: Any, graph: Any, *rest: Any
+        self,
+        original: Callable[..., Any],
+        scheduler_output: Any,
+        batch_req_state: Any,
+        batch_desc: Any,
+        *rest: Any,
+        **named: Any,
     ) -> Any:
         self.path.steps += 1
-        input_batch = original(scheduled, batch, graph, *rest)
+        input_batch = original(scheduler_output, batch_req_state, batch_desc, *rest, **named)
         if self.path.uploader is not None:
             # From here on, kernels reach the block tables through stored pointers.
             self.path.uploader.release()
-        if self.whole_graphs:
-            graphs.match_capture(input_batch, graph)
+        if Switch.MIXED_GRAPHS in self.path.switches:
+            graphs.match_capture(input_batch, batch_desc)
         return input_batch
 
     def _shutdown(self, original: Callable[..., None]) -> None:

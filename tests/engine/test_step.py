@@ -1,0 +1,25 @@
+import inspect
+from types import SimpleNamespace
+
+import pytest
+
+from tests.conftest import has_gpu
+
+pytestmark = pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview")
+WRAPPED = ["load_model", "execute_model", "prepare_inputs", "shutdown"]
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+@pytest.mark.parametrize("by_position", range(4))
+def test_a_subclass_may_call_the_runner_by_position_or_by_name(vllm_loaded, name, by_position):
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    from vllm_cc.engine.decode.step import Step
+
+    signature, calls = inspect.signature(getattr(GPUModelRunner, name)), []
+    runner = SimpleNamespace(**dict.fromkeys(WRAPPED, lambda *a, **k: calls.append((a, k))))
+    Step(runner, SimpleNamespace(drain=None, uploader=None, switches=set(), steps=0))
+    names = [p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
+    getattr(runner, name)(*names[:by_position], **{n: n for n in names[by_position:]})
+    [(args, named)] = calls
+    assert signature.bind("self", *args, **named).arguments == {n: n for n in ["self", *names]}
