@@ -136,6 +136,16 @@ def test_offload_gets_a_threshold_unless_the_user_gave_one(
     assert transfer.kv_connector_extra_config["store_threshold"] == threshold
 
 
+@pytest.mark.parametrize(
+    ("flags", "parsed"),
+    [(("--cc-mode=on",), False), (("--cc-aware", "--async-scheduling"), True), ((), None)],
+)
+def test_sync_scheduling_in_a_file_wins_but_stock_is_left_as_it_is(parser, tmp_path, flags, parsed):
+    (tmp_path / "c.yaml").write_text("async-scheduling: false")
+    args = parser.parse_args(["serve", "model", "--config", str(tmp_path / "c.yaml"), *flags])
+    assert args.async_scheduling is parsed
+
+
 def test_an_explicit_scheduling_flag_wins(config_for):
     config = config_for("--cc-mode", "on", "--cc-variant", "sync", "--async-scheduling")
     assert config.scheduler_config.async_scheduling

@@ -25,6 +25,20 @@ def test_a_flag_wins_over_its_variable():
     assert read_settings({"aware": True}, {"VLLM_CC_AWARE": "0"}).aware
 
 
+@pytest.mark.parametrize(
+    ("given", "aware"),
+    [({"mode": "on"}, True), ({"variant": "v1"}, True), ({"mode": "auto"}, False), ({}, False)],
+)
+def test_a_flag_that_implies_the_plan_wins_over_a_variable_that_declines_it(given, aware):
+    assert read_settings(given, {"VLLM_CC_AWARE": "0", "VLLM_CC_MODE": "on"}).aware is aware
+
+
+@pytest.mark.parametrize("given", [True, "on", None, ["aware"]])
+def test_settings_that_are_not_a_table_are_refused(given):
+    with pytest.raises(CcError, match="write vllm_cc as"):
+        read_settings(given, {})
+
+
 def test_a_forced_mode_or_a_variant_implies_the_flag():
     assert read_settings({"mode": "ON"}, {}).aware
     assert read_settings({"variant": ["v1", "sync"]}, {}).variant.switches == {"v1", Switch.SYNC}

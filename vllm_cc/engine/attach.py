@@ -23,6 +23,7 @@ def install() -> None:
     seams.ADD_FLAGS.wrap(flags.add_flags)
     seams.READ_FLAGS.wrap(flags.read_flags)
     seams.LOAD_YAML.wrap(flags.load_yaml)
+    seams.MERGE_YAML.wrap(flags.merge_yaml)
     seams.CREATE_CONFIG.wrap(config.create_config)
     seams.START_WORKER.wrap(workers.start_worker)
     seams.START_EXECUTOR.wrap(workers.start_executor)

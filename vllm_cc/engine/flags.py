@@ -1,6 +1,7 @@
 """Our flags on vLLM's own command line, and in its YAML files."""
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,9 @@ def read_flags(original: Callable[..., Any], cls: type, args: argparse.Namespace
     flags = {key: getattr(args, f"cc_{key}", None) for key in settings.VARIABLES}
     if given := {key: value for key, value in flags.items() if value is not None}:
         extra = engine_args.additional_config
-        engine_args.additional_config = {**extra, CONFIG_KEY: extra.get(CONFIG_KEY, {}) | given}
+        earlier = extra.get(CONFIG_KEY, {})
+        settings.read_settings(earlier, {})  # Refuses what is not a table of settings.
+        engine_args.additional_config = {**extra, CONFIG_KEY: earlier | given}
     return engine_args
 
 
@@ -92,6 +95,18 @@ def load_yaml(original: Callable[..., list[str]], parser: object, file_path: str
         else:
             words.append(f"{flag}={text}")
     return words
+
+
+def merge_yaml(original: Callable[..., list[str]], parser: object, args: list[str]) -> list[str]:
+    """vLLM also drops `async-scheduling: false`. Under our plan, the user's word on it must win."""
+    words = original(parser, args)
+    flags = {word.partition("=")[0].replace("_", "-") for word in words}
+    file = yaml.safe_load(Path(args[args.index("--config") + 1]).read_bytes())
+    declined = False in (file.get("async-scheduling"), file.get("async_scheduling"))
+    if not declined or flags & {"--async-scheduling", "--no-async-scheduling", "--no-cc-aware"}:
+        return words
+    asked = flags & _KEY_OF_FLAG.keys() or settings.read_settings({}, os.environ).aware
+    return [*words, "--no-async-scheduling"] if asked else words
 
 
 def _note_custom_all_reduce(action: argparse.Action) -> None:

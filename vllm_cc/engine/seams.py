@@ -91,6 +91,12 @@ LOAD_YAML = Seam(
     "a YAML reader that knows the subcommand's flags",
     "self file_path",
 )
+MERGE_YAML = Seam(
+    "vllm.utils.argparse_utils:FlexibleArgumentParser._pull_args_from_config",
+    "keep `async-scheduling: false` when a plan is asked for",
+    LOAD_YAML.retired_by,
+    "self args",
+)
 START_EXECUTOR = Seam(
     "vllm.v1.executor.abstract:Executor.__init__",
     "confirm that every worker applied the plan",
@@ -103,7 +109,7 @@ START_WORKER = Seam(
     _WORKER_HOOK,
     "self",
 )
-ALWAYS = (ADD_FLAGS, READ_FLAGS, CREATE_CONFIG, LOAD_YAML, START_EXECUTOR, START_WORKER)
+ALWAYS = (ADD_FLAGS, READ_FLAGS, CREATE_CONFIG, LOAD_YAML, MERGE_YAML, START_EXECUTOR, START_WORKER)
 
 METRICS_ROUTE = Seam(_METRICS + "attach_router", "ask workers at a scrape", _METRICS_HOOK, "app")
 METRICS_REGISTRY = Seam(_METRICS + "get_prometheus_registry", "add our series", _METRICS_HOOK)

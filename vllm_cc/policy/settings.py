@@ -41,6 +41,8 @@ class Settings:
 
 def read_settings(given: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
     """`given` holds the flags by their keys in VARIABLES, and wins over the variables."""
+    if not isinstance(given, Mapping):
+        raise CcError('in additional_config, write vllm_cc as {"vllm_cc": {"aware": true}}')
     if unknown := sorted(given.keys() - VARIABLES.keys()):
         raise CcError(f"vllm_cc has no setting {unknown[0]!r}; it has {', '.join(VARIABLES)}")
 
@@ -50,9 +52,12 @@ def read_settings(given: Mapping[str, Any], environ: Mapping[str, str]) -> Setti
         return _parsed(f"--cc-{key.replace('_', '-')}", as_text(given[key]), parse)
 
     aware = read("aware", parse_bool)
-    if aware is False:
+    if aware is False and given.get("aware") is not None:
         return Settings()
     forced = read("mode", parse_mode) == "on"
+    implied_by_flag = (forced and given.get("mode")) or given.get("variant")
+    if aware is False and not implied_by_flag:
+        return Settings()
     variant = read("variant", parse_variant)
     ready_timeout_s = read("ready_timeout", parse_wait)
     return Settings(
