@@ -208,7 +208,9 @@ def test_vllm_plugins_is_read_as_vllm_reads_it(examine, plugins, allowed):
     assert problems(examine(ONE_H200, VLLM_PLUGINS=plugins)) == ["error plugin"] * (not allowed)
 
 
-@pytest.mark.parametrize(("version", "supported"), [("0.35.2.dev3+cu130", True), ("0.3.5", False)])
+@pytest.mark.parametrize(
+    ("version", "supported"), [("0.35.2.dev3+cu130", True), ("0.34.0", True), ("0.3.5", False)]
+)
 def test_the_vllm_version_is_judged(examine, tmp_path, version, supported):
     (tmp_path / "vllm-0.dist-info").mkdir()
     (tmp_path / "vllm-0.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
@@ -219,7 +221,7 @@ def test_the_vllm_version_is_judged(examine, tmp_path, version, supported):
 
 def test_the_supported_version_is_the_one_that_the_package_requires():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert any(line.startswith(f"vllm>={SUPPORTED_VLLM},") for line in project["dependencies"])
+    assert any(line.startswith(f"vllm>={SUPPORTED_VLLM[0]},") for line in project["dependencies"])
 
 
 def test_the_cpu_preview_needs_no_gpu(examine):

@@ -9,7 +9,7 @@ from importlib import metadata
 from vllm_cc import __version__
 from vllm_cc.host.findings import Finding, Level
 
-SUPPORTED_VLLM = "0.35"
+SUPPORTED_VLLM = ("0.34", "0.35")
 _PLUGIN_GROUP, _PLUGIN_NAME = "vllm.general_plugins", "vllm_cc"
 
 
@@ -28,7 +28,7 @@ def read_software(environ: Mapping[str, str]) -> Software:
     return Software(
         vllm_cc=__version__,
         vllm=vllm,
-        vllm_supported=re.findall(r"\d+", vllm or "")[:2] == SUPPORTED_VLLM.split("."),
+        vllm_supported=".".join(re.findall(r"\d+", vllm or "")[:2]) in SUPPORTED_VLLM,
         cuda_runtime=_version("nvidia-cuda-runtime") or _version("nvidia-cuda-runtime-cu12"),
         plugin_installed=_has_entry_point(),
         # Exactly as vLLM reads it: spaces count, and an empty value allows nothing.
@@ -39,8 +39,9 @@ def read_software(environ: Mapping[str, str]) -> Software:
 def check_software(software: Software, driver_cuda: int | None) -> Iterator[Finding]:
     if not software.vllm_supported:
         found = f"vLLM {software.vllm} is not supported" if software.vllm else "vLLM is missing"
-        remedy = f"Install it in this environment: pip install 'vllm=={SUPPORTED_VLLM}.*'"
-        yield Finding("vllm", Level.ERROR, f"{found}: vllm-cc needs {SUPPORTED_VLLM}.", remedy)
+        remedy = f"Install it in this environment: pip install 'vllm=={SUPPORTED_VLLM[-1]}.*'"
+        cause = f"{found}: vllm-cc needs {' or '.join(SUPPORTED_VLLM)}."
+        yield Finding("vllm", Level.ERROR, cause, remedy)
     if not software.plugin_installed:
         yield Finding(
             "plugin",
