@@ -33,7 +33,7 @@ def test_the_default_is_h200_with_a_table():
 
 
 def test_the_command_keeps_its_own_flags_input_and_variables():
-    script = 'echo "$A $VLLM_CC_EMULATED_PROFILE $*"; cat'
+    script = 'echo "$A $EMULATED_CC_PROFILE $*"; cat'
     words = ["A=1", "sh", "-c", script, "sh", "--json", "--", "x"]
     assert emulate("--profile", "B300", "--", *words, input="in").stdout == "1 b300 --json -- x\nin"
 

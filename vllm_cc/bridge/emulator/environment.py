@@ -15,7 +15,8 @@ from vllm_cc.native import native_file
 from vllm_cc.policy.profile import Profile
 
 # Holds the profile's name, or "none", so that a report can say that its figures are emulated.
-PROFILE_VARIABLE = "VLLM_CC_EMULATED_PROFILE"
+# No VLLM_ prefix: vLLM objects to such a variable that it does not know.
+PROFILE_VARIABLE = "EMULATED_CC_PROFILE"
 
 _RTLD_DI_LINKMAP = 2
 
