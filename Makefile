@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
+JOBS ?= 2
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -28,7 +29,7 @@ serve: .venv/installed
 	exec $(BIN)/vllm serve $(MODEL) --cc-aware --host 127.0.0.1 --port $(PORT) $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -45,3 +46,8 @@ fork-export: .venv/installed
 
 fit: .venv/installed
 	$(BIN)/python -m patches.tool fit $(if $(VLLM),"$(VLLM)")
+
+.PHONY: docs
+
+docs: .venv/installed
+	$(BIN)/python -m benchmarks.update_docs

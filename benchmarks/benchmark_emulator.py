@@ -104,7 +104,7 @@ def measure(profile_name: str, max_contexts: int, output: Path) -> None:
 
 
 def read_unaware_ratio(serving: Path) -> dict[str, Any]:
-    document = _read(serving)
+    document = read_results(serving)
     ratio = document.get("headline", {}).get("unaware_ratio")
     if not isinstance(ratio, int | float):
         raise CcError(f"the headline of {serving} has no unaware_ratio: run the unaware arm too")
@@ -114,7 +114,7 @@ def read_unaware_ratio(serving: Path) -> dict[str, Any]:
 
 def merge_serving(output: Path, serving: dict[str, Any]) -> None:
     """Edits the file in place, so that it keeps the command and hardware of its GPU run."""
-    document = _read(output)
+    document = read_results(output)
     document["headline"]["unaware_ratio"] = serving["unaware_ratio"]
     document["serving"] = serving
     draft = output.with_name(output.name + ".part")
@@ -122,17 +122,25 @@ def merge_serving(output: Path, serving: dict[str, Any]) -> None:
     draft.replace(output)
 
 
-def report(document: dict[str, Any]) -> bool:
-    """Prints each figure against its target. Returns whether every section ran."""
+def table(document: dict[str, Any]) -> str:
     headline, targets = document["headline"], document["targets"]
+    lines = ["| Figure | Emulated | Target | |", "|---|---|---|---|"]
     for key in dict.fromkeys([*targets, *headline]):
-        line = f"{key:26}{headline.get(key, 'not measured'):>14}"
+        wanted = verdict = ""
         if key in targets and key in headline:
             least, most = targets[key]
             met = least <= headline[key] and (most is None or headline[key] <= most)
-            wanted = f"at least {least}" if most is None else f"{least} to {most}"
-            line += f"  {'met' if met else 'MISSED':7}{wanted}"
-        print(line)
+            wanted = f"at least {least:g}" if most is None else f"{least:.3g} to {most:.3g}"
+            verdict = "met" if met else "**missed**"
+        figure = f"{headline[key]:.3g}" if key in headline else "not measured"
+        lines.append(f"| `{key}` | {figure} | {wanted} | {verdict} |")
+    caption = f"Profile `{document['profile']}`, emulated on {document['hardware']['gpu']}."
+    return "\n".join([caption, "", *lines])
+
+
+def report(document: dict[str, Any]) -> bool:
+    """Prints each figure against its target. Returns whether every section ran."""
+    print(table(document))
     failures = [
         f"FAILED {label}, {section}: {reason}"
         for label, run in document["runs"].items()
@@ -140,13 +148,6 @@ def report(document: dict[str, Any]) -> bool:
     ]
     print(*failures, sep="\n")
     return not failures
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return read_results(path)
-    except (OSError, ValueError, AttributeError) as error:
-        raise CcError(f"cannot read the results file {path}: {error}") from None
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -169,7 +170,7 @@ def main(argv: list[str] | None = None) -> int:
             measure(args.profile, args.max_contexts, args.output)
         if serving:
             merge_serving(args.output, serving)
-        return 0 if report(_read(args.output)) else 1
+        return 0 if report(read_results(args.output)) else 1
     except CcError as error:
         print(f"benchmark_emulator: {error}", file=sys.stderr)
         return 2

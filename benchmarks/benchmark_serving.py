@@ -1,7 +1,7 @@
 """Compares vLLM servers on one GPU, in interleaved rounds of `vllm bench serve`.
 
-Arguments after `--` go to every `vllm serve`. The servers run side by side, so they share the
-GPU's memory equally unless those arguments say otherwise.
+Arguments after `--` go to every `vllm serve`. The servers run side by side, each with a KV cache of
+4 GiB and the longest context that fits it, unless those arguments say otherwise.
 """
 
 import argparse
@@ -33,15 +33,6 @@ from vllm_cc.errors import CcError
 _DRAFT_TOKENS = 5
 # Dummy weights never agree with their draft, so vLLM is told how many tokens to accept.
 _ACCEPTED_PER_STEP = 3.0
-_DOC_COLUMNS = (
-    "tokens_per_s",
-    "vs_gold",
-    "vs_stock",
-    "median_tpot_ms",
-    "uploads_per_step",
-    "downloads_per_step",
-    "launches_per_step",
-)
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
@@ -70,7 +61,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         "--check-tokens",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="first compare each arm's greedy tokens with the baseline's, on a seeded checkpoint",
+        help="compare each arm's greedy tokens with gold's or stock's, on a seeded checkpoint",
     )
     add("--timeout", type=float, default=900, help="seconds for a start or a run (default: 900)")
     add("--output", type=Path, default=RESULTS_DIR / "comparison.json")
@@ -129,7 +120,7 @@ class Comparison:
             load.requests(case)
         fleet.wait_until_healthy(args.timeout)
         if check is not None:
-            for arm, reason in check.failures(_baseline(self._arms), args.timeout).items():
+            for arm, reason in check.failures(args.timeout).items():
                 if arm in fleet.servers:
                     fleet.fail(arm, reason)
         for case in self._cases:
@@ -200,10 +191,6 @@ def save_runs(path: Path, runs: dict[str, Any], hardware: dict[str, Any]) -> Non
         for name, value in summary.headline(run["summary"], run["arms"], bool(label)).items()
     }
     write_results(path, headline, hardware, runs=runs)
-
-
-def table(results: dict[str, Any]) -> str:
-    return "\n\n".join(report.markdown(run, _DOC_COLUMNS) for run in results["runs"].values())
 
 
 def _baseline(arms: tuple[Arm, ...]) -> Arm:

@@ -34,8 +34,12 @@ def write_results(
 
 
 def read_results(path: Path) -> dict[str, Any]:
-    document: dict[str, Any] = json.loads(path.read_text())
-    if (version := document.get("format_version")) != FORMAT_VERSION:
+    try:
+        document: dict[str, Any] = json.loads(path.read_text())
+        version = document.get("format_version")
+    except (OSError, ValueError, AttributeError) as error:
+        raise CcError(f"cannot read the results file {path}: {error}") from None
+    if version != FORMAT_VERSION:
         raise CcError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}")
     return document
 

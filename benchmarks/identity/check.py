@@ -2,12 +2,12 @@
 
 import json
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.arms import Arm
+from benchmarks.arms import GOLD, STOCK, Arm
 from benchmarks.children import Child
 from benchmarks.identity.script import MAX_MODEL_LEN, SCENARIOS
 from benchmarks.shapes import write_shape
@@ -49,7 +49,7 @@ class Replay(Child):
         flags |= {"--answers": self._answers} | ({"--ledger": ledger} if arm.profile else {})
         environ = arm.environment() | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (variables or {})
         if on_cpu:
-            environ["VLLM_CC_CPU"] = "1"
+            environ |= {"VLLM_CC_CPU": "1", "OMP_NUM_THREADS": "1"}
         else:
             flags["--compilation-config"] = json.dumps(_FEW_GRAPHS | (compilation or {}))
             environ["VLLM_BATCH_INVARIANT"] = str(int(SCENARIOS[scenario].batch_invariant))
@@ -87,16 +87,19 @@ def differences(expected: dict[str, Any], actual: dict[str, Any]) -> list[str]:
 class TokenCheck:
     """Dummy weights answer every prompt alike, so each arm also runs a small seeded checkpoint."""
 
-    def __init__(self, arms: Iterable[Arm], scratch: Path, logs: Path, on_cpu: bool) -> None:
+    def __init__(self, arms: Sequence[Arm], scratch: Path, logs: Path, on_cpu: bool) -> None:
         model = write_shape(SCENARIOS["greedy"].shape, scratch, seeded=True)
+        # With no gold, stock's CC path is the reference: it is right on any host.
+        stock = [arm for kind in (GOLD, STOCK) for arm in arms if arm.kind == kind]
+        self._baseline = stock[0] if stock else Arm(STOCK)
         self._requests = 6 if on_cpu else 96
         self._replays = {
             arm: Replay(arm, "greedy", model, self._requests, logs / f"{arm}.tokens", on_cpu)
-            for arm in arms
+            for arm in dict.fromkeys([self._baseline, *arms])
         }
 
-    def failures(self, baseline: Arm, timeout_s: float) -> dict[Arm, str]:
-        results, failures = {}, {}
+    def failures(self, timeout_s: float) -> dict[Arm, str]:
+        baseline, results, failures = self._baseline, {}, {}
         for arm, replay in self._replays.items():
             try:
                 results[arm] = replay.result(timeout_s)

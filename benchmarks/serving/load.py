@@ -26,7 +26,10 @@ class Load:
     """Every arm and round of a case gets the same requests."""
 
     def __init__(self, tokenizer: str, trust_remote_code: bool, run_timeout_s: float) -> None:
-        self._tokenizer = get_tokenizer(tokenizer, trust_remote_code=trust_remote_code)
+        try:
+            self._tokenizer = get_tokenizer(tokenizer, trust_remote_code=trust_remote_code)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise CcError(f"cannot load the tokenizer of {tokenizer}: {error}") from None
         self._run_timeout_s = run_timeout_s
         self.requests = functools.cache(self._sample)
 

@@ -46,6 +46,7 @@ def memory_arguments(given: list[str], num_arms: int) -> list[str]:
     defaults = {
         "--gpu-memory-utilization": f"{_SHARED_GPU_FRACTION / num_arms / 2:.3f}",
         "--kv-cache-memory-bytes": str(_KV_CACHE_BYTES),
+        "--max-model-len": "auto",
     }
     if on_cpu_preview():
         return []

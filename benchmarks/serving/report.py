@@ -23,7 +23,7 @@ _WITHOUT_LEDGER = {"uploads_per_step", "downloads_per_step"}
 
 
 def markdown(run: dict[str, Any], columns: Sequence[str] = tuple(COLUMNS)) -> str:
-    rows = run["summary"]
+    rows = _in_order(run["summary"])
     shown = [name for name in columns if any(_cell(row, name) for row in rows)]
     lines = [["case", "arm", *(COLUMNS[name][0] for name in shown)], ["---"] * (2 + len(shown))]
     last_case = None
@@ -46,13 +46,14 @@ def caption(run: dict[str, Any]) -> str:
     rounds = " or ".join(map(str, counts))
     profiles = {arm.partition("@")[2] for arm in run["arms"]} - {"", "none"}
     emulation = "an arm with @ is emulated" if profiles else "no emulation"
-    return f"{run['model']} on {run['device']}; {emulation}. Median (range) of {rounds} rounds."
+    model = run["model"] + ", with a draft model," * ("--draft-shape" in run.get("command", ""))
+    return f"{model} on {run['device']}; {emulation}. Median (range) of {rounds} rounds."
 
 
 def plot(run: dict[str, Any], path: Path, arms: Sequence[str] | None = None) -> None:
     from matplotlib.figure import Figure
 
-    rows = [r for r in run["summary"] if not r["arm"].endswith(AGAIN)]
+    rows = [r for r in _in_order(run["summary"]) if not r["arm"].endswith(AGAIN)]
     names = list(arms or dict.fromkeys(row["arm"] for row in rows))
     cases = list(dict.fromkeys((row["workload"], row["concurrency"]) for row in rows))
     figure = Figure(figsize=(max(7.5, 3 + 1.2 * len(cases)), 4.2), layout="constrained")
@@ -72,6 +73,10 @@ def plot(run: dict[str, Any], path: Path, arms: Sequence[str] | None = None) -> 
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(path, dpi=110)
+
+
+def _in_order(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return sorted(rows, key=lambda row: (row["workload"], row["concurrency"]))
 
 
 def _cell(row: dict[str, Any], name: str) -> str:

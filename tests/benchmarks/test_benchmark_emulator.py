@@ -19,7 +19,9 @@ def test_the_headline_keeps_what_a_failed_run_leaves():
 def test_serving_results_merge_without_a_gpu_and_a_miss_is_named(tmp_path, capsys):
     output, serving = tmp_path / "emulator.json", tmp_path / "serving.json"
     targets = targets_of(load_profile("h200"))
-    write_results(output, {"h2d_gbps": 10}, {"gpu": "H200"}, targets=targets, runs={})
+    write_results(
+        output, {"h2d_gbps": 10}, {"gpu": "H200"}, profile="h200", targets=targets, runs={}
+    )
     merge = ["--merge-only", "--serving", str(serving), "--output", str(output)]
 
     write_results(serving, {})
@@ -28,7 +30,7 @@ def test_serving_results_merge_without_a_gpu_and_a_miss_is_named(tmp_path, capsy
 
     write_results(serving, {"unaware_ratio": 0.5})
     assert main(merge) == 0
-    assert "0.5  MISSED 0.65 to 0.9" in capsys.readouterr().out
+    assert "| 0.5 | 0.65 to 0.9 | **missed** |" in capsys.readouterr().out
     merged = read_results(output)
     assert merged["headline"] == {"h2d_gbps": 10, "unaware_ratio": 0.5}
     assert merged["hardware"]["gpu"] == "H200"

@@ -50,6 +50,17 @@ def test_an_arm_whose_tokens_differ_from_golds_fails():
         return SimpleNamespace(result=lambda timeout_s: {"answers": answers})
 
     check = TokenCheck.__new__(TokenCheck)
-    check._requests = 1
+    check._requests, check._baseline = 1, Arm("gold")
     check._replays = {Arm("gold"): replay(1, 2), Arm("v1"): replay(1, 2), Arm("v4"): replay(1, 3)}
-    assert check.failures(Arm("gold"), 1) == {Arm("v4"): "1 of 1 replies differ from gold's"}
+    assert check.failures(1) == {Arm("v4"): "1 of 1 replies differ from gold's"}
+
+
+@pytest.mark.parametrize("content", ["", "not json", "[]", '{"format_version": 99}'])
+def test_a_file_that_is_not_results_is_refused_and_kept(tmp_path, content):
+    output = tmp_path / "other.json"
+    output.write_text(content)
+    command = [sys.executable, "-m", "benchmarks.benchmark_serving", "--shape", "draft"]
+    command += ["--label", "more", "--output", output]
+    done = subprocess.run(command, env=preview_environment(), capture_output=True, text=True)
+    assert done.returncode == 2 and str(output) in done.stderr and "Traceback" not in done.stderr
+    assert output.read_text() == content

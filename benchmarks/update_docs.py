@@ -1,0 +1,74 @@
+"""Rewrites the tables and the plot in docs/ from the files in results/."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks import benchmark_emulator, benchmark_link, benchmark_pacer
+from benchmarks.results_file import RESULTS_DIR, read_results
+from benchmarks.serving import report
+
+DOCS = Path(__file__).parents[1] / "docs"
+_BLOCK = re.compile(r"(<!-- results:([\w-]+) -->\n).*?(<!-- /results -->)", re.DOTALL)
+_COLUMNS = (
+    "tokens_per_s",
+    "vs_gold",
+    "vs_stock",
+    "median_tpot_ms",
+    "p99_ttft_ms",
+    "uploads_per_step",
+    "downloads_per_step",
+    "launches_per_step",
+)
+_PLOTTED = ("none@h200", "sync@h200", "v10c@h200", "cc-aware@h200", "gold")
+
+Row = dict[str, Any]
+
+
+def _part(run: dict[str, Any], keep: Callable[[Row], bool]) -> dict[str, Any]:
+    return run | {"summary": list(filter(keep, run["summary"]))}
+
+
+def _serving(label: str = "", keep: Callable[[Row], bool] = bool) -> Callable[[Any], str]:
+    def table(results: dict[str, Any]) -> str:
+        run = results["runs"][label]
+        return f"{report.markdown(_part(run, keep), _COLUMNS)}\n\n```sh\n{run['command']}\n```"
+
+    return table
+
+
+def _is_decode(row: Row) -> bool:
+    return bool(row["workload"] == "decode")
+
+
+# A block's name, its results file, and what turns that into Markdown.
+BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "decode": ("decode", _serving()),
+    "speculative": ("decode", _serving("speculative")),
+    "serving": ("serving", _serving()),
+    "ablation": ("variants", _serving(keep=lambda r: _is_decode(r) and r["concurrency"] == 128)),
+    "other-requests": ("variants", _serving(keep=lambda row: not _is_decode(row))),
+    "emulator": ("emulator", benchmark_emulator.table),
+    "pacer": ("pacer", benchmark_pacer.table),
+    "link": ("link", benchmark_link.table),
+}
+
+
+def with_current_figures(page: str) -> str:
+    def fill(block: re.Match[str]) -> str:
+        file, table = BLOCKS[block[2]]
+        return f"{block[1]}{table(read_results(RESULTS_DIR / f'{file}.json')).strip()}\n{block[3]}"
+
+    return _BLOCK.sub(fill, page)
+
+
+def main() -> None:
+    for path in DOCS.glob("*.md"):
+        path.write_text(with_current_figures(path.read_text()))
+    ablation = read_results(RESULTS_DIR / "variants.json")["runs"][""]
+    report.plot(_part(ablation, _is_decode), DOCS / "variants.png", _PLOTTED)
+
+
+if __name__ == "__main__":
+    main()
