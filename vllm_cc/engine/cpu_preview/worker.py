@@ -1,6 +1,7 @@
 # First: importing it replaces torch's streams and events, which the modules below capture.
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip
 
+import os
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ class PreviewWorker(CPUWorker):
             "This is the CPU preview (VLLM_CC_CPU=1): no GPU is used, and it is slow."
         )
         _supply_kernels()
+        # Being set at all lets data-parallel workers share a NUMA node. The 0 simulates nothing.
+        os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "0")
         super().__init__(*args, **named)
 
     def load_model(self, *args: Any, **named: Any) -> None:
