@@ -1,5 +1,6 @@
 """Start-up on stand-in machines, from the command line to vLLM's config and a worker."""
 
+import inspect
 import threading
 from types import SimpleNamespace
 
@@ -155,6 +156,35 @@ def test_many_workers_without_cc_get_one_line_and_no_change(
         start_worker(config, 1)
     assert len(logged) == 1 and config.additional_config == {}
     assert not set(FAST_PATHS) & own_environ.keys()
+
+
+@pytest.mark.parametrize("machine", [ONE_H200, PLAIN_H200])
+def test_further_api_servers_get_the_flags_and_repeat_nothing(
+    parser, on_host, logged, seeded_model, machine
+):
+    from vllm import EngineArgs
+
+    on_host(machine)
+    args = parser.parse_args(["serve", str(seeded_model()), "--cc-aware"])
+    args.model = str(seeded_model())
+    parents = EngineArgs.from_cli_args(args).create_engine_config()
+    # A new process runs vLLM's own function, which only then loads the plugins.
+    child = inspect.unwrap(EngineArgs.from_cli_args)(EngineArgs, args)
+    child._api_process_count, child._api_process_rank = 2, 1
+    assert child.create_engine_config().additional_config == parents.additional_config
+    assert len(logged) == (machine is PLAIN_H200)
+
+
+def test_our_series_are_served_by_one_of_several_api_servers(own_environ, tmp_path):
+    from fastapi import FastAPI
+    from fastapi.testclient import TestClient
+
+    from vllm_cc.engine import metrics, seams
+
+    own_environ["PROMETHEUS_MULTIPROC_DIR"] = str(tmp_path)
+    metrics.install()
+    seams.METRICS_ROUTE.get()(app := FastAPI())
+    assert "# TYPE vllm_cc:fabric_info gauge" in TestClient(app).get("/metrics").text
 
 
 def test_a_worker_of_another_version_does_not_even_read_the_plan(config_for):

@@ -56,6 +56,8 @@ def create_config(original: Callable[..., Any], args: Any, *rest: Any, **named: 
         changes |= _changed_arguments(args, plan)
     with _overridden(args, changes):
         vllm_config = original(args, *rest, **named)
+    if _is_one_of_several_api_servers(args):
+        return vllm_config
     # Only now is vLLM's logging set up.
     if plan is not None:
         for warning in check_features(vllm_config, os.environ):
@@ -73,6 +75,11 @@ def apply_variables(plan: Plan) -> None:
     # An earlier engine in this process may have cached the old values.
     envs.disable_envs_cache()
     usage_lib._USAGE_STATS_ENABLED = None
+
+
+def _is_one_of_several_api_servers(args: Any) -> bool:
+    """Their parent, whose rank is -1, has started the engines and said all that there is to say."""
+    return args._api_process_count > 1 and args._api_process_rank >= 0
 
 
 def _user_choices(args: Any, asked: settings.Settings) -> UserChoices:

@@ -68,6 +68,8 @@ def read_flags(original: Callable[..., Any], cls: type, args: argparse.Namespace
         earlier = extra.get(CONFIG_KEY, {})
         settings.read_settings(earlier, {})  # Refuses what is not a table of settings.
         engine_args.additional_config = {**extra, CONFIG_KEY: earlier | given}
+        # Further API servers get these arguments, and read them before any plugin has loaded.
+        args.additional_config = engine_args.additional_config
     return engine_args
 
 

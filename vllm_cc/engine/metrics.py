@@ -6,6 +6,7 @@ merely installing one turns statistics on for everybody.
 
 import asyncio
 import functools
+import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
@@ -102,6 +103,9 @@ def install() -> None:
 
 def _attach_route(original: Callable[..., None], app: Any) -> None:
     original(app)
+    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+        # vLLM adds two routes. With several API servers, only the last reads the registry.
+        app.routes.insert(0, app.routes.pop())
     app.add_middleware(_RefreshOnScrape)
 
 
