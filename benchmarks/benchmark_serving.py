@@ -15,20 +15,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.arms import GOLD, STOCK, Arm
 from benchmarks.identity.check import TokenCheck
 from benchmarks.results_file import RESULTS_DIR, command_line, read_results, write_results
 from benchmarks.serving import report, summary
-from benchmarks.serving.cases import WORKLOADS, Case, parse_arms, parse_cases, split_list
 from benchmarks.serving.fleet import Fleet
-from benchmarks.serving.machine import (
+from benchmarks.shapes import SHAPES, write_shape
+from vllm_cc.errors import CcError
+from vllm_cc.harness.arms import GOLD, STOCK, Arm
+from vllm_cc.harness.cases import WORKLOADS, Case, parse_arms, parse_cases, split_list
+from vllm_cc.harness.machine import (
     describe_device,
     memory_arguments,
     on_cpu_preview,
     read_profiles,
 )
-from benchmarks.shapes import SHAPES, write_shape
-from vllm_cc.errors import CcError
 
 _DRAFT_TOKENS = 5
 # Dummy weights never agree with their draft, so vLLM is told how many tokens to accept.
@@ -111,7 +111,7 @@ class Comparison:
         return not fleet.failures
 
     def _measure(self, fleet: Fleet, model: str, check: TokenCheck | None) -> None:
-        from benchmarks.serving.load import Load  # Slow, so it loads while the servers start.
+        from vllm_cc.harness.load import Load  # Slow, so it loads while the servers start.
 
         args = self._args
         print(f"Starting {', '.join(map(str, self._arms))}", flush=True)

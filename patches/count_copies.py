@@ -12,12 +12,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.arms import STOCK, Arm
 from benchmarks.identity.check import Replay, differences
 from benchmarks.identity.script import SCENARIOS
 from benchmarks.shapes import write_shape
 from patches.tool.scratch import installed_root, write_scratch
 from patches.tool.series import changes_of, read_series
+from vllm_cc.harness.arms import STOCK, Arm
 
 SCENARIO, REQUESTS, TIMEOUT_S = "greedy", 24, 1200
 COUNTED = ("steps", "buffer uploads", "downloads")

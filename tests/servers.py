@@ -5,8 +5,8 @@ import sys
 import time
 from contextlib import contextmanager
 
-from benchmarks.arms import Arm
-from benchmarks.serving.server import VLLM_MODULE, Server
+from vllm_cc.harness.arms import Arm
+from vllm_cc.harness.server import VLLM_MODULE, Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 API_KEY = "test-key"

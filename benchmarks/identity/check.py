@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.arms import GOLD, STOCK, Arm
-from benchmarks.children import Child
 from benchmarks.identity.script import MAX_MODEL_LEN, SCENARIOS
 from benchmarks.shapes import write_shape
 from vllm_cc.errors import CcError
+from vllm_cc.harness.arms import GOLD, STOCK, Arm
+from vllm_cc.harness.children import Child
 
 _REPLAY_MODULE = "benchmarks.identity.replay"
 # Few enough rows and blocks that rows are reused, and requests are preempted.

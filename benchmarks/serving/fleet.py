@@ -8,14 +8,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchmarks.arms import Arm
-from benchmarks.serving.cases import Case
-from benchmarks.serving.server import VLLM_MODULE, Server, total
 from vllm_cc.bridge.emulator.ledger import read_ledger
 from vllm_cc.errors import CcError
+from vllm_cc.harness.arms import Arm
+from vllm_cc.harness.cases import Case
+from vllm_cc.harness.server import VLLM_MODULE, Server, total
 
 if TYPE_CHECKING:
-    from benchmarks.serving.load import Load
+    from vllm_cc.harness.load import Load
 
 
 class Fleet:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from statistics import median
 from typing import Any
 
-from benchmarks.arms import CC_AWARE, GOLD, STOCK, UNAWARE
+from vllm_cc.harness.arms import CC_AWARE, GOLD, STOCK, UNAWARE
 
 AGAIN = " again"
 Round = dict[str, Any]

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from benchmarks.arms import Arm
 from benchmarks.identity.check import TokenCheck
 from tests.conftest import has_gpu
 from tests.servers import preview_environment
+from vllm_cc.harness.arms import Arm
 
 
 @pytest.mark.skipif(has_gpu(), reason="expects the emulator to find no GPU")

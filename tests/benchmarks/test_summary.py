@@ -1,10 +1,10 @@
 import pytest
 
-from benchmarks.arms import Arm
 from benchmarks.serving import report
-from benchmarks.serving.cases import parse_arms, parse_cases
 from benchmarks.serving.summary import headline, summarize
 from vllm_cc.errors import CcError
+from vllm_cc.harness.arms import Arm
+from vllm_cc.harness.cases import parse_arms, parse_cases
 
 ARMS = ("gold", "stock@h200", "cc-aware@h200", "gold again")
 

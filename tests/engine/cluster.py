@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.children import Child
 from tests.servers import START_TIMEOUT_S, launch, preview_environment
+from vllm_cc.harness.children import Child
 
 PROMPTS = [[5, 6, 7], list(range(100, 140)), [1999, 3, 3, 3, 42]]
 NEW_TOKENS = 8

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.serving.server import total
 from tests.servers import MODEL
+from vllm_cc.harness.server import total
 
 QUESTIONS = ["What is the capital of France?", "Count to ten.", "Name three colours of the sea."]
 NEW_TOKENS = 12

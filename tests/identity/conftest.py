@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.arms import Arm
 from benchmarks.identity.check import Replay
 from benchmarks.identity.script import SCENARIOS
+from vllm_cc.harness.arms import Arm
 
 REQUESTS_ON_GPU, REQUESTS_ON_CPU = 600, 24
 

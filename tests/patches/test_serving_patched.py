@@ -8,10 +8,10 @@ import urllib.request
 
 import pytest
 
-from benchmarks.serving.server import total
 from patches.tool.scratch import installed_root, write_scratch
 from patches.tool.series import FOLDER, changes_of, read_series
 from tests.servers import API_KEY, serving
+from vllm_cc.harness.server import total
 
 HEALTHCHECK = FOLDER.parent / "docker" / "healthcheck.py"
 PROMPT, NEW_TOKENS = list(range(100, 140)), 8

@@ -8,10 +8,10 @@ import time
 import urllib.request
 from pathlib import Path
 
-from benchmarks.children import Child
-from benchmarks.serving.server import VLLM_MODULE
 from tests.servers import API_KEY, MODEL, START_TIMEOUT_S, preview_environment
 from tests.valve.link.support import CANARY, RATE, guarded_namespace, needs
+from vllm_cc.harness.children import Child
+from vllm_cc.harness.server import VLLM_MODULE
 from vllm_cc.valve.link import system
 
 ALL_REDUCE = [sys.executable, str(Path(__file__).with_name("all_reduce.py"))]

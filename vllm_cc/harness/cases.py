@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.arms import Arm
 from vllm_cc.errors import CcError
+from vllm_cc.harness.arms import Arm
 
 MAX_CONCURRENCY = 4096
 

@@ -12,8 +12,8 @@ import pynvml
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from benchmarks.children import Child
 from vllm_cc.errors import CcError
+from vllm_cc.harness.children import Child
 from vllm_cc.host.nvml import nvml_open
 
 VLLM_MODULE = "vllm.entrypoints.cli.main"

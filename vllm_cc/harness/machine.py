@@ -8,8 +8,8 @@ from typing import Any
 
 import pynvml
 
-from benchmarks.arms import Arm
 from vllm_cc.errors import CcError
+from vllm_cc.harness.arms import Arm
 from vllm_cc.host.cc import detect_cc
 from vllm_cc.host.nvml import nvml_open
 from vllm_cc.policy.profile import load_profile

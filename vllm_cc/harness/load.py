@@ -14,8 +14,8 @@ from vllm.benchmarks import serve
 from vllm.benchmarks.datasets import RandomDataset
 from vllm.tokenizers import get_tokenizer
 
-from benchmarks.serving.cases import WORKLOADS, Case
 from vllm_cc.errors import CcError
+from vllm_cc.harness.cases import WORKLOADS, Case
 
 SERVED_NAME = "benchmarked"
 LATENCIES = ("median_tpot_ms", "p99_tpot_ms", "median_ttft_ms", "p99_ttft_ms")
