@@ -5,7 +5,7 @@ JOBS ?= 2
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install native serve test lint
+.PHONY: install native serve test test-slow lint
 
 install: .venv/installed native
 
@@ -29,7 +29,10 @@ serve: .venv/installed
 	exec $(BIN)/vllm serve $(MODEL) --cc-aware --host 127.0.0.1 --port $(PORT) $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder -m "not slow" $(ARGS)
+
+test-slow: install
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
