@@ -230,7 +230,22 @@ SERVE_HTTP = Seam(
     "an exit status other than 0 after the engine's death",
     "app",
 )
-IN_SERVER = (SERVE_HTTP,)
+_SOFT_STOP = "time to tear down after --shutdown-timeout, and an engine that heeds SIGTERM at once"
+STOP_ENGINES = Seam("vllm.v1.engine.utils:shutdown", "put off SIGKILL", _SOFT_STOP, "procs timeout")
+HEED_SHUTDOWN = Seam(
+    "vllm.v1.engine.core:EngineCoreProc._handle_shutdown",
+    "abort the requests that outlast --shutdown-timeout",
+    _SOFT_STOP,
+    "self",
+    "shutdown_state shutdown_timeout RUNNING REQUESTED",
+)
+DUMP_STEP = Seam(
+    "vllm.v1.engine.core:dump_engine_exception",
+    "keep requests out of the log when a step fails",
+    "a dump with no stop strings, schemas or draft tokens",
+    "config scheduler_output",
+)
+IN_SERVER = (SERVE_HTTP, STOP_ENGINES, HEED_SHUTDOWN, DUMP_STEP)
 
 MEETING_STORE = Seam(
     "torch.distributed.distributed_c10d:_get_default_store",
