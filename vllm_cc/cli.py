@@ -14,6 +14,7 @@ COMMANDS = {
     "probe": "measure the bridge between host and GPU",
     "emulate": "run a command as if its GPU were confidential",
     "variants": "list the switches that --cc-variant accepts",
+    "verify": "compare --cc-aware with stock vLLM, on your own model and GPUs",
     "pace": "proxy a server so that its packets say nothing about its replies",
     "link": "join nodes by an encrypted link of constant rate",
 }
@@ -27,7 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"vllm-cc {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        command = commands.add_parser(
+            name, help=summary, description=summary[0].upper() + summary[1:] + "."
+        )
         # Only the chosen command is imported, so that each starts at once.
         if words[:1] == [name]:
             module = importlib.import_module(f"vllm_cc.commands.{name}")

@@ -1,6 +1,5 @@
 """All arms' servers, started side by side and measured one at a time."""
 
-import functools
 import sys
 import time
 from collections.abc import Iterator
@@ -8,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_cc.bridge.emulator.ledger import read_ledger
 from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import Arm
 from vllm_cc.harness.cases import Case
-from vllm_cc.harness.server import VLLM_MODULE, Server, total
+from vllm_cc.harness.counts import rates, read_counts
+from vllm_cc.harness.server import VLLM_MODULE, Server
 
 if TYPE_CHECKING:
     from vllm_cc.harness.load import Load
@@ -38,10 +37,7 @@ class Fleet:
         for arm, server in list(self.servers.items()):
             with self.guarding(arm):
                 server.wait_until_healthy(deadline)
-                plans = [s.labels for s in server.metrics() if s.name == "vllm_cc:info"]
-                if bool(plans) != arm.is_ours:
-                    raise CcError(f"its plan is {'on' if plans else 'off'}, which it should not be")
-                self.facts[str(arm)] = {"plan": plans[0] if plans else None}
+                self.facts[str(arm)] = {"plan": server.plan(expected=arm.is_ours)}
 
     def warm_up(self, load: "Load", case: Case) -> None:
         arms = [arm for arm in case.arms if arm in self.servers]
@@ -55,13 +51,11 @@ class Fleet:
             return None
         with self.guarding(arm):
             server = self.servers[arm]
-            before = self._counts(arm)
+            before = read_counts(server, arm, self._ledger(arm))
             measured = load.run(case, server.url)
-            counts = {name: count - before[name] for name, count in self._counts(arm).items()}
+            measured |= rates(before, read_counts(server, arm, self._ledger(arm)))
             self.facts[str(arm)]["gpu_memory_mib"] = server.gpu_memory_mib()
-            measured |= {name: counts.pop(name) for name in ("steps", "preemptions")}
-            steps = measured["steps"]
-            return measured | {f"{name}_per_step": n / steps for name, n in counts.items() if steps}
+            return measured
         return None
 
     def fail(self, arm: Arm, reason: str) -> None:
@@ -82,21 +76,6 @@ class Fleet:
             for server in self.servers.values():
                 server.process.terminate()
                 stack.callback(server.stop)
-
-    def _counts(self, arm: Arm) -> dict[str, float]:
-        count = functools.partial(total, self.servers[arm].metrics())
-        counts = {
-            "steps": count("vllm:iteration_tokens_total_count"),
-            "preemptions": count("vllm:num_preemptions_total"),
-        }
-        if arm.is_ours:
-            for direction in ("upload", "download"):
-                counts[f"own_{direction}s"] = count("vllm_cc:crossings_total", direction=direction)
-        if arm.profile is not None:
-            ledger = read_ledger(self._ledger(arm))
-            counts["uploads"], counts["downloads"] = ledger.uploads.count, ledger.downloads.count
-            counts["launches"] = ledger.kernel_launches + ledger.graph_launches
-        return counts
 
     def _ledger(self, arm: Arm) -> Path:
         return self._folder / f"{arm}.ledger"

@@ -2,7 +2,7 @@ import argparse
 import json
 import os
 
-from vllm_cc.errors import CcError
+from vllm_cc.commands.options import seconds
 from vllm_cc.host.report import as_data, as_text, examine
 from vllm_cc.host.watchdog import DEFAULT_CALL_TIMEOUT_S, read_machine
 from vllm_cc.policy import settings
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--timeout",
-        type=_seconds,
+        type=seconds,
         default=DEFAULT_CALL_TIMEOUT_S,
         metavar="SECONDS",
         help="give up on an NVML call after this long (default: %(default)g)",
@@ -42,10 +42,3 @@ def _gpu_count(text: str) -> int:
     if not digits.isdecimal() or len(digits) > 6 or int(digits) < 1:
         raise argparse.ArgumentTypeError(f"expected a number of GPUs from 1, not {text[:40]!r}")
     return int(digits)
-
-
-def _seconds(text: str) -> float:
-    try:
-        return settings.parse_seconds(settings.as_text(text))
-    except CcError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None

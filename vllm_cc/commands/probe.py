@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from rich.console import Console
 
 from vllm_cc.bridge.probe.findings import SECTIONS, Findings
 from vllm_cc.bridge.probe.report import findings_table, plot_findings
+from vllm_cc.commands.options import writable
 from vllm_cc.errors import CcError
 from vllm_cc.policy.profile import MAX_CONTEXTS, format_profile
 
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     sections = _chosen_sections(args.skip)
     if not 2 <= args.max_contexts <= MAX_CONTEXTS:
         raise CcError(f"--max-contexts must be from 2 to {MAX_CONTEXTS}, not {args.max_contexts}")
-    output = _writable(args.output)
+    output = writable(args.output)
     plot = args.plot and _plottable(args.plot)
 
     from vllm_cc.bridge.probe.sections import run_probe  # loads CUDA, which --help does not need
@@ -75,24 +75,12 @@ def _chosen_sections(skip: list[str]) -> list[str]:
     return [section for section in SECTIONS if section not in skipped]
 
 
-def _writable(path: Path) -> Path:
-    """Checked beforehand, so that a typing error does not cost the measurements."""
-    path = path.expanduser()
-    if path.is_dir():
-        raise CcError(f"{path} is a folder; name a file")
-    if not path.parent.is_dir():
-        raise CcError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise CcError(f"cannot write {path}: no permission. Name a file elsewhere")
-    return path
-
-
 def _plottable(path: Path) -> Path:
     if path.suffix.lower() not in _PLOT_FORMATS:
         raise CcError(f"the name of the plot must end in one of {', '.join(_PLOT_FORMATS)}")
     if not importlib.util.find_spec("matplotlib"):
         raise CcError("--plot needs matplotlib: pip install 'vllm-cc[plot]'")
-    return _writable(path)
+    return writable(path)
 
 
 def _save(findings: Findings, output: Path, plot: Path | None) -> None:

@@ -46,7 +46,9 @@ class Arm:
         flags = ["--cc-aware", "--cc-mode", "on"] if self.is_ours else ["--no-cc-aware"]
         if self.is_ours and self.kind != CC_AWARE:
             flags += ["--cc-variant", self.kind]
-        command = [sys.executable, "-m", module, *arguments, *flags]
+        return self.emulated([sys.executable, "-m", module, *arguments, *flags], ledger)
+
+    def emulated(self, command: list[str], ledger: Path) -> list[str]:
         if self.profile is None:
             return command
         emulate = ["emulate", "--profile", self.profile, "--ledger", str(ledger)]

@@ -54,6 +54,11 @@ class Case:
         return f"{self.workload} c={self.concurrency}"
 
 
+def excerpt(tokens: list[int], start: int, length: int) -> list[int]:
+    """It goes on from the beginning where `tokens` runs out."""
+    return [tokens[(start + offset) % len(tokens)] for offset in range(length)]
+
+
 def split_list(text: str) -> list[str]:
     return [item for item in re.split(r"[,\s]+", text) if item]
 

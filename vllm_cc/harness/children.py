@@ -4,9 +4,12 @@ import ctypes
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 _PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None)
@@ -40,7 +43,24 @@ class Child:
         errors = [line for line in output if "Error: " in line or "error: " in line]
         return "\n".join(line[:400] for line in (errors or output)[-lines:])
 
+    def family(self) -> list[psutil.Process]:
+        """It and all that it started, orphans too, while they run."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(process.pid) == self.process.pid and process.status() != "zombie":
+                    found.append(process)
+        return found
+
+    def wait_until_gone(self, patience_s: float) -> list[psutil.Process]:
+        """Returns those of its family that outlast the wait."""
+        deadline = time.monotonic() + patience_s
+        while (left := self.family()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return left
+
     def stop(self, patience_s: float = 15) -> None:
+        """When it returns, the GPU's memory is free for the next."""
         try:
             self.process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -49,3 +69,4 @@ class Child:
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
+        self.wait_until_gone(patience_s)

@@ -7,23 +7,27 @@ import functools
 import gc
 import io
 import math
+import random
 import uuid
 from typing import Any
 
 from vllm.benchmarks import serve
-from vllm.benchmarks.datasets import RandomDataset
+from vllm.benchmarks.datasets import RandomDataset, SampleRequest
 from vllm.tokenizers import get_tokenizer
 
 from vllm_cc.errors import CcError
-from vllm_cc.harness.cases import WORKLOADS, Case
+from vllm_cc.harness.cases import WORKLOADS, Case, excerpt
+from vllm_cc.harness.client import SERVED_NAME, authorization
 
-SERVED_NAME = "benchmarked"
 LATENCIES = ("median_tpot_ms", "p99_tpot_ms", "median_ttft_ms", "p99_ttft_ms")
 _WARM_UP_SHORTER = 8
 
 
 class Load:
     """Every arm and round of a case gets the same requests."""
+
+    _api_key: str | None = None
+    _pooling = False
 
     def __init__(self, tokenizer: str, trust_remote_code: bool, run_timeout_s: float) -> None:
         try:
@@ -38,9 +42,10 @@ class Load:
         gc.freeze()
         with contextlib.redirect_stdout(io.StringIO()):
             result = asyncio.run(self._send(case, url, self.requests(case)))
-        measured = {"tokens_per_s": result["output_throughput"], "seconds": result["duration"]}
+        speed = result["total_token_throughput" if self._pooling else "output_throughput"]
+        measured = {"tokens_per_s": speed, "seconds": result["duration"]}
         measured["requests"] = case.num_requests
-        return measured | {name: float(result[name]) for name in LATENCIES}
+        return measured | {name: float(result[name]) for name in LATENCIES if not self._pooling}
 
     def warm_up(self, case: Case, urls: list[str]) -> list[BaseException | None]:
         """Short replies, on all servers at once: Triton compiles during the first requests."""
@@ -74,9 +79,9 @@ class Load:
     async def _send(self, case: Case, url: str, requests: list[Any]) -> dict[str, Any]:
         workload = WORKLOADS[case.workload]
         run = serve.benchmark(
-            task_type=serve.TaskType.GENERATION,
-            endpoint_type="openai",
-            api_url=f"{url}/v1/completions",
+            task_type=serve.TaskType.POOLING if self._pooling else serve.TaskType.GENERATION,
+            endpoint_type="vllm-pooling" if self._pooling else "openai",
+            api_url=url + ("/pooling" if self._pooling else "/v1/completions"),
             base_url=url,
             model_id=SERVED_NAME,
             model_name=SERVED_NAME,
@@ -88,13 +93,13 @@ class Load:
             disable_tqdm=True,
             num_warmups=0,
             profile=False,
-            selected_percentile_metrics=["ttft", "tpot"],
+            selected_percentile_metrics=[] if self._pooling else ["ttft", "tpot"],
             selected_percentiles=[99.0],
-            ignore_eos=True,
+            ignore_eos=not self._pooling,
             goodput_config_dict={},
             max_concurrency=case.concurrency,
             lora_modules=None,
-            extra_headers=None,
+            extra_headers=authorization(self._api_key),
             # A new salt, or the prefix cache would remember the last round's prompts.
             extra_body=workload.body | {"cache_salt": uuid.uuid4().hex},
             ready_check_timeout_sec=0,
@@ -106,6 +111,38 @@ class Load:
         if (failed := len(requests) - result["completed"]) > 0:
             cause = next((error for error in result.get("errors", []) if error), "no cause given")
             raise CcError(f"{failed} requests of {case} failed: {cause.strip()[-300:]}")
+        if self._pooling:
+            return result
         if missing := sum(r.expected_output_len for r in requests) - result["total_output_tokens"]:
             raise CcError(f"the replies of {case} were {missing} tokens short")
         return result
+
+
+class TokenLoad(Load):
+    """Cuts its prompts from token ids, so it needs no tokenizer and suits any served model."""
+
+    def __init__(
+        self, tokens: list[int], room: int, pooling: bool, api_key: str | None, run_timeout_s: float
+    ) -> None:
+        """`room` is the most tokens that a prompt and its reply may have together."""
+        self._tokens, self._room, self._pooling, self._api_key = tokens, room, pooling, api_key
+        self._run_timeout_s = run_timeout_s
+        # vLLM reports latencies only if it has one, but calls it only for a reply with no usage.
+        self._tokenizer = _refuse_to_count
+        self.requests = functools.cache(self._sample)
+
+    def _sample(self, case: Case) -> list[Any]:
+        workload, rng = WORKLOADS[case.workload], random.Random(0)
+        length = min(workload.prompt_tokens, self._room // 2)
+        requests = []
+        for _ in range(case.num_requests):
+            # A first token of its own keeps the prompt out of the prefix cache.
+            start = rng.randrange(len(self._tokens))
+            prompt = [rng.choice(self._tokens), *excerpt(self._tokens, start, length - 1)]
+            reply = min(rng.randint(*workload.output_tokens), self._room - length)
+            requests.append(SampleRequest(prompt, length, reply))
+        return requests
+
+
+def _refuse_to_count(*args: object, **named: object) -> None:
+    raise CcError("a reply did not say how many tokens it has")

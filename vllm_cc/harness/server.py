@@ -58,6 +58,16 @@ class Server(Child):
         families = text_string_to_metric_families(self._get("/metrics", timeout_s=30))
         return [sample for family in families for sample in family.samples]
 
+    def plan(self, expected: bool) -> dict[str, str] | None:
+        plans = [sample.labels for sample in self.metrics() if sample.name == "vllm_cc:info"]
+        if bool(plans) != expected:
+            raise CcError(f"its plan is {'on' if plans else 'off'}, which it should not be")
+        return plans[0] if plans else None
+
+    def was_killed(self) -> bool:
+        """Whether vLLM says that it used SIGKILL on a process of its own."""
+        return any(words in self.output() for words in ("force killing", "sending SIGKILL"))
+
     def gpu_memory_mib(self) -> float | None:
         """None where NVML can't tell, as in a container with its own process ids."""
         used = 0

@@ -1,0 +1,59 @@
+"""Reads the arguments of `vllm serve` with vLLM's own parser, so that they mean the same."""
+
+import argparse
+import dataclasses
+import functools
+from typing import Any, NoReturn
+
+import yaml
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from vllm_cc.errors import CcError
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CcError(f"vllm serve would refuse these arguments: {message}")
+
+
+@functools.cache
+def _parsers() -> tuple[Any, Any]:
+    top = _Parser(prog="vllm")
+    return top, ServeSubcommand().subparser_init(top.add_subparsers(dest="subparser"))
+
+
+def given_options(words: list[str]) -> dict[str, Any]:
+    """The options that differ from their defaults, a --config file's included, as plain data."""
+    top, _ = _parsers()
+    try:
+        given = _as_data(top.parse_args(["serve", *words]))
+    except (OSError, ValueError, LookupError, AttributeError, yaml.YAMLError) as error:
+        raise CcError(f"vllm serve would refuse these arguments: {error}") from None
+    defaults = _as_data(top.parse_args(["serve"]))
+    options = _differences(given, defaults)
+    if model := options.pop("model_tag", None):
+        options["model"] = model
+    return options
+
+
+def _as_data(value: Any) -> Any:
+    if isinstance(value, argparse.Namespace) or dataclasses.is_dataclass(type(value)):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {str(key): _as_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [_as_data(item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return getattr(value, "name", None) or str(value)
+
+
+def _differences(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _differences(value, defaults[key])
+        if isinstance(value, dict) and isinstance(defaults.get(key), dict)
+        else value
+        for key, value in given.items()
+        if value != defaults.get(key)
+    }

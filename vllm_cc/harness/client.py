@@ -1,0 +1,49 @@
+"""JSON requests to a server that we started."""
+
+import json
+from typing import Any
+
+import aiohttp
+
+from vllm_cc.errors import CcError
+
+SERVED_NAME = "benchmarked"
+
+
+class Refusal(CcError):
+    """The server is alive, and will not answer this request."""
+
+    def __init__(self, path: str, status: int, text: str) -> None:
+        super().__init__(f"{path} answered {status}: {text[:300]}")
+        self.status = status
+
+
+def authorization(api_key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+
+def open_session(url: str, api_key: str | None, timeout_s: float) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        url,
+        headers=authorization(api_key),
+        timeout=aiohttp.ClientTimeout(total=timeout_s),
+        # A connection for each request: the server may close a kept one just as it is reused.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+    )
+
+
+async def call(session: aiohttp.ClientSession, path: str, body: Any = None) -> Any:
+    """A POST, or with no body a GET."""
+    try:
+        async with session.request("GET" if body is None else "POST", path, json=body) as response:
+            text = await response.text(errors="replace")
+    except TimeoutError:
+        raise CcError(f"{path} gave no answer within {session.timeout.total:g} s") from None
+    except aiohttp.ClientError as error:
+        raise CcError(f"{path} gave no answer: {error}") from None
+    if response.status != 200:
+        raise Refusal(path, response.status, text)
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise CcError(f"{path} did not answer in JSON") from None

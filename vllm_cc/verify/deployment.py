@@ -1,0 +1,89 @@
+"""The operator's `vllm serve` command, and what verify changes in it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_cc.errors import CcError
+from vllm_cc.harness.arms import Arm
+from vllm_cc.harness.client import SERVED_NAME
+from vllm_cc.policy.settings import VARIABLES, as_text
+from vllm_cc.policy.switches import Variant, parse_variant
+
+_ONE_HOST = "it compares servers on one host. Run it there with a model that fits"
+_OWN_SERVER = "it needs one server that answers HTTP. Leave that flag out"
+_UNSUPPORTED = {
+    "nnodes": _ONE_HOST,
+    "data_parallel_external_lb": _ONE_HOST,
+    "data_parallel_hybrid_lb": _ONE_HOST,
+    "data_parallel_rank": _ONE_HOST,
+    "data_parallel_start_rank": _ONE_HOST,
+    "data_parallel_multi_port_external_lb": _OWN_SERVER,
+    "headless": _OWN_SERVER,
+    "grpc": _OWN_SERVER,
+}
+# Emptied, so that each server speaks plain HTTP on loopback, and takes nobody's socket.
+_LISTENING = ("uds", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "grpc_port")
+_KEPT_VARIABLES = (
+    *(VARIABLES[key] for key in VARIABLES.keys() - {"aware", "mode", "variant"}),
+    "VLLM_HOST_IP",
+)
+STOP_PATIENCE_S = 60
+
+
+def without_command(words: list[str]) -> list[str]:
+    """People paste their whole command."""
+    words = words[1:] if words[:1] == ["--"] else words
+    if words[1:2] == ["serve"] and Path(words[0]).name == "vllm":
+        words = words[1:]
+    words = words[1:] if words[:1] == ["serve"] else words
+    if not words:
+        raise CcError("no model was given. Try: vllm-cc verify -- MODEL [FLAG ...]")
+    return words
+
+
+@dataclass(frozen=True)
+class Deployment:
+    words: list[str]
+    # What vLLM makes of the words, where that differs from its defaults.
+    options: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        for name, why in _UNSUPPORTED.items():
+            if name in self.options:
+                raise CcError(f"it can't run with {_flag(name)}: {why}")
+
+    @property
+    def api_key(self) -> str | None:
+        return (self.options.get("api_key") or [os.environ.get("VLLM_API_KEY")])[0]
+
+    @property
+    def variant(self) -> Variant:
+        text = as_text(self.options.get("cc_variant") or os.environ.get(VARIABLES["variant"], ""))
+        return parse_variant(text) if text else Variant()
+
+    def arguments(self) -> list[str]:
+        """In vLLM the last of a flag wins, over a --config file too."""
+        # The counts of steps and of drafts are among the statistics.
+        words = [word for word in self.words if word.replace("_", "-") != "--disable-log-stats"]
+        words += [f"{_flag(name)}=" for name in _LISTENING if name in self.options]
+        if "enable_ssl_refresh" in self.options:
+            words.append("--no-enable-ssl-refresh")
+        return [*words, "--served-model-name", SERVED_NAME]
+
+
+def environment(arm: Arm) -> dict[str, str]:
+    defaults = {
+        "HF_HUB_OFFLINE": "1",
+        # Stock otherwise kills its engine at once, and the same GPUs must serve the next.
+        "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": str(STOP_PATIENCE_S // 2),
+    }
+    kept = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    # The Rust frontend has none of our metrics.
+    return defaults | arm.environment() | kept | {"VLLM_USE_RUST_FRONTEND": "0"}
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")

@@ -1,0 +1,41 @@
+"""What `doctor` and `probe` say of this machine."""
+
+import json
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from vllm_cc.errors import CcError
+from vllm_cc.harness.arms import GOLD, Arm
+from vllm_cc.harness.children import Child
+from vllm_cc.harness.machine import on_cpu_preview
+from vllm_cc.host.findings import errors_in
+from vllm_cc.host.report import as_data, examine
+from vllm_cc.host.watchdog import read_machine
+
+
+def run_doctor(tensor_parallel_size: int | None = None) -> dict[str, Any]:
+    report = examine(read_machine(), os.environ, tensor_parallel_size, on_cpu_preview())
+    # A server waits for the others, such as a GPU that is not yet ready.
+    if lasting := [error for error in errors_in(report.findings) if not error.transient]:
+        raise CcError("this host can't serve. " + "\n".join(map(str, lasting)))
+    return json.loads(json.dumps(as_data(report)))
+
+
+def run_probe(profile: str | None, folder: Path, timeout_s: float) -> dict[str, Any]:
+    """The profile that it saves. In a process of its own, so that its contexts end with it."""
+    saved = folder / "probe.toml"
+    saved.unlink(missing_ok=True)
+    command = [sys.executable, "-m", "vllm_cc", "probe", "--output", str(saved)]
+    command = Arm(GOLD, profile).emulated(command, folder / "probe.ledger")
+    probe = Child(command, os.environ, folder / "probe.log")
+    try:
+        probe.process.wait(timeout_s)
+        return tomllib.loads(saved.read_text(encoding="utf-8"))
+    except (subprocess.TimeoutExpired, OSError, ValueError):
+        raise CcError(f"the probe saved no profile:\n{probe.last_words()}") from None
+    finally:
+        probe.stop()
