@@ -57,6 +57,14 @@ SHAPES = {
         "norm_topk_prob": True,
     },
     "tiny": _TINY,
+    "tiny-moe": _TINY
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 256,
+    },
     "tiny-windowed": _TINY
     | {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "tiny-vision": {

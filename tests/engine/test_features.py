@@ -79,7 +79,7 @@ def uses():
         "--offload-group-size": {"offload_config.prefetch.offload_group_size": 2},
         "SimpleCPUOffloadConnector": connector("MultiConnector", connectors=simple),
         "HiSparse": connector("HiSparseConnector"),
-        "--kv-offloading-size": connector("OffloadingConnector"),
+        "Other specs of the offloading connector": connector("OffloadingConnector"),
         "--enable-sleep-mode": {"model_config.enable_sleep_mode": True},
         "--load-format ipc_cache": {"load_config.load_format": "ipc_cache"},
         "sharded_rdt weight updates": {

@@ -1,14 +1,15 @@
 """From a command line, a file or a variable to vLLM's config."""
 
-import json
-
 import pytest
 
 from tests.conftest import has_gpu
 from vllm_cc.errors import CcError
+from vllm_cc.policy.settings import read_settings
 
 pytestmark = pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview")
 OFFLOAD = ("--kv-offloading-size", "1")
+TRANSFER, CONNECTOR = "--kv-transfer-config", "OffloadingConnector"
+LOADER_OPTIONS = "--model-loader-extra-config"
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +83,7 @@ def test_yaml_as_people_write_it(config_for, own_environ, tmp_path, text, enviro
     own_environ.update(environ)
     (tmp_path / "c.yaml").write_text(text)
     plan = plan_in(config_for("--config", str(tmp_path / "c.yaml")))
-    expected = DEFAULT if switches == "default" else switches
+    expected = DEFAULT - {"kv-route"} if switches == "default" else switches
     assert (plan and plan.switches) == expected
 
 
@@ -121,19 +122,59 @@ def test_a_bad_flag_is_refused_while_parsing(parser, capsys, flags, cause):
     assert cause in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("options", "threshold"), [({}, 2), ({"store_threshold": 1}, 1)])
-def test_offload_gets_a_threshold_unless_the_user_gave_one(
-    config_for, monkeypatch, options, threshold
-):
-    from vllm_cc.engine.cpu_preview import platform
-
-    monkeypatch.setattr(platform, "_refuse_what_needs_kernels", lambda config: None)
-    given = ["--kv-transfer-config", json.dumps({"kv_connector_extra_config": options})] * bool(
-        options
-    )
+@pytest.mark.parametrize(
+    ("given", "threshold", "policy"),
+    [
+        ((), 2, "recompute"),
+        ((TRANSFER, '{"kv_connector_extra_config": {"store_threshold": 1}}'), 1, "recompute"),
+        ((TRANSFER, '{"kv_load_failure_policy": "fail"}'), 2, "fail"),
+        ((f"{TRANSFER}.kv_load_failure_policy", "fail"), 2, "fail"),
+    ],
+)
+def test_offload_gets_our_choices_unless_the_user_made_them(config_for, given, threshold, policy):
     transfer = config_for("--cc-mode", "on", *OFFLOAD, *given).kv_transfer_config
-    assert transfer.kv_connector == "OffloadingConnector"
+    assert (transfer.kv_connector, transfer.kv_load_failure_policy) == (CONNECTOR, policy)
     assert transfer.kv_connector_extra_config["store_threshold"] == threshold
+
+
+def test_naming_the_failure_policy_asks_for_no_plan(parser, own_environ):
+    from vllm import EngineArgs
+
+    args = parser.parse_args(["serve", "model", TRANSFER, '{"kv_load_failure_policy": "fail"}'])
+    assert not read_settings(EngineArgs.from_cli_args(args).additional_config["vllm_cc"], {}).aware
+
+
+@pytest.mark.parametrize(
+    ("size", "cause"),
+    [("100000", r"needs 100000.00 GiB .* only [\d.]+ GiB is available"), ("0", "above 0, not 0")],
+)
+def test_an_impossible_offload_pool_is_refused(config_for, size, cause):
+    with pytest.raises(CcError, match=cause):
+        config_for("--cc-mode", "on", "--kv-offloading-size", size)
+
+
+@pytest.mark.parametrize(
+    ("flags", "load_format", "why"),
+    [
+        ((), "cc_pool", "through a pool"),
+        ((LOADER_OPTIONS, '{"contexts": 2}'), "cc_pool", "through a pool"),
+        (("--load-format", "safetensors"), "safetensors", "you set it"),
+        ((LOADER_OPTIONS, '{"enable_multithread_load": true}'), "auto", "for the stock loader"),
+        (("--cc-variant", "no-pool-loader"), "auto", None),
+    ],
+)
+def test_our_loader_is_picked_unless_the_user_chose(config_for, flags, load_format, why):
+    config = config_for("--cc-mode", "on", *flags)
+    plan = plan_in(config)
+    assert config.load_config.load_format == load_format
+    assert ("pool-loader" in plan.switches) == (load_format == "cc_pool")
+    rows = [row for row in plan.decisions if row.setting == "load format"]
+    assert [why in row.reason for row in rows] == [True] * bool(why)
+
+
+def test_a_bad_loader_option_is_refused_before_any_worker_starts(config_for):
+    with pytest.raises(CcError, match="staging: expected a size"):
+        config_for("--cc-mode", "on", LOADER_OPTIONS, '{"staging": "lots"}')
 
 
 @pytest.mark.parametrize(

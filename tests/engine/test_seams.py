@@ -19,7 +19,7 @@ pytestmark = [
 
 def test_every_seam_is_in_the_table_and_fits():
     declared = {value for value in vars(seams).values() if isinstance(value, seams.Seam)}
-    assert declared == set(seams.SEAMS)
+    assert declared <= set(seams.SEAMS)
     assert [seam.misfit() for seam in seams.SEAMS] == [None] * len(seams.SEAMS)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from vllm_cc.errors import CcError
 from vllm_cc.host.cc import CcMode, CcState
+from vllm_cc.policy.offload import FAILURE_POLICY, OUR_SPEC, Offload
 from vllm_cc.policy.plan import Plan, UserChoices, make_plan
 from vllm_cc.policy.settings import read_settings
 
@@ -44,23 +45,31 @@ def test_every_explicit_choice_wins_and_the_plan_says_so():
         {"variant": "sync,v9"},
         async_scheduling=True,
         cudagraph_mode="NONE",
-        offload_spec="CPUOffloadingSpec",
-        store_threshold=1,
+        offload=Offload(store_threshold=1, failure_policy="fail"),
         environ={"VLLM_NO_USAGE_STATS": "0", "FLASHINFER_CONFIDENTIAL_COMPUTE": "false"},
     )
-    assert (plan.async_scheduling, plan.cudagraph_mode, plan.store_threshold) == (None,) * 3
+    assert (plan.async_scheduling, plan.cudagraph_mode) == (None, None)
+    assert plan.offload == {FAILURE_POLICY: "fail"}
     assert plan.switches == set()
     declined = [name for name, value in plan.environ.items() if value == "0"]
     assert len(declined) == 2
-    for setting in ("scheduling", "cudagraph_mode", "store_threshold", *declined):
+    for setting in ("scheduling", "cudagraph_mode", "store_threshold", FAILURE_POLICY, *declined):
         assert "you set it" in reason(plan, setting)
 
 
 @pytest.mark.parametrize(
-    ("spec", "threshold"), [(None, None), ("CPUOffloadingSpec", 2), ("TieringOffloadingSpec", None)]
+    ("offload", "spec", "threshold", "why"),
+    [
+        (Offload(), OUR_SPEC, 2, "off the engine thread"),
+        (Offload(misfit="this vLLM has another wait"), None, 2, "another wait"),
+        (Offload("TieringOffloadingSpec"), None, None, "leave the guest"),
+    ],
 )
-def test_offload_admits_only_reused_blocks_where_it_can(spec, threshold):
-    assert plan_for(offload_spec=spec).store_threshold == threshold
+def test_offload_takes_our_route_and_threshold_where_it_can(offload, spec, threshold, why):
+    plan = plan_for(offload=offload)
+    assert (plan.offload.get("spec_name"), plan.offload.get("store_threshold")) == (spec, threshold)
+    assert plan.offload[FAILURE_POLICY] == "recompute"
+    assert ("kv-route" in plan.switches) == (spec == OUR_SPEC) and why in reason(plan, "KV route")
 
 
 def test_the_other_cc_switches_are_made_to_agree():

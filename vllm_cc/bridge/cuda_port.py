@@ -4,6 +4,7 @@ Under CC, stock vLLM wraps torch's copies, streams and events in Python for the 
 makes them wait for its own downloads. The driver's calls have neither cost.
 """
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -92,8 +93,11 @@ class CudaPort:
 
     def device_bytes(self, size: int, stream: Stream) -> torch.Tensor:
         # torch reuses a freed block only on the stream that allocated it.
-        with torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device)):
+        with self.launching_on(stream):
             return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def launching_on(self, stream: Stream) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device))
 
     def occupy(self, seconds: float) -> None:
         torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))

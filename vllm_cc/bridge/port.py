@@ -1,6 +1,7 @@
 """The few device operations that crossing needs, and their form on the CPU preview."""
 
 import ctypes
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -30,6 +31,9 @@ class Port(Protocol):
 
     def device_bytes(self, size: int, stream: Stream) -> torch.Tensor:
         """Memory that `stream` may write at once, whatever other streams have queued."""
+
+    def launching_on(self, stream: Stream) -> AbstractContextManager[Any]:
+        """Within it, this thread's torch calls go to that stream."""
 
     def occupy(self, seconds: float) -> None:
         """Keep the compute stream busy for about this long."""
@@ -77,6 +81,9 @@ class HostPort:
 
     def device_bytes(self, size: int, stream: Stream) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8)
+
+    def launching_on(self, stream: Stream) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def occupy(self, seconds: float) -> None:
         pass

@@ -14,3 +14,7 @@ class Tally:
         self.count += count
         self.bytes += size
         self.blocked_s += perf_counter() - started
+
+    def __add__(self, other: "Tally") -> "Tally":
+        blocked_s = self.blocked_s + other.blocked_s
+        return Tally(self.count + other.count, self.bytes + other.bytes, blocked_s)

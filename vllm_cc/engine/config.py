@@ -7,16 +7,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from vllm import envs
-from vllm.config import CUDAGraphMode, KVTransferConfig
+from vllm.config import CUDAGraphMode
 from vllm.logger import init_logger
 from vllm.usage import usage_lib
 
-from vllm_cc.engine import exit_status, metrics, preflight
+from vllm_cc.engine import exit_status, loader, metrics, preflight
 from vllm_cc.engine.flags import CONFIG_KEY
+from vllm_cc.engine.offload import setup as offload
 from vllm_cc.host.preflight import read_at_start
 from vllm_cc.policy import collectives, settings
 from vllm_cc.policy.features import check_features
-from vllm_cc.policy.plan import Plan, UserChoices, make_plan
+from vllm_cc.policy.plan import Plan, UserChoices, choose_loader, make_plan
 
 logger = init_logger("vllm.cc")
 
@@ -56,12 +57,16 @@ def create_config(original: Callable[..., Any], args: Any, *rest: Any, **named: 
         changes |= _changed_arguments(args, plan)
     with _overridden(args, changes):
         vllm_config = original(args, *rest, **named)
+    if plan is not None:
+        _settle_loader(plan, args, vllm_config)
     if _is_one_of_several_api_servers(args):
         return vllm_config
     # Only now is vLLM's logging set up.
     if plan is not None:
         for warning in check_features(vllm_config, os.environ):
             logger.warning_once("%s", warning)
+        if not vllm_config.parallel_config.use_ray:
+            offload.require_room(vllm_config, gpus_here=0)
     elif machine is not None:
         logger.info_once("--cc-aware changes nothing on this host: %s.", machine.cc.reason)
         parallel = vllm_config.parallel_config
@@ -77,6 +82,15 @@ def apply_variables(plan: Plan) -> None:
     usage_lib._USAGE_STATS_ENABLED = None
 
 
+def _settle_loader(plan: Plan, args: Any, vllm_config: Any) -> None:
+    load = vllm_config.load_config
+    is_given = args.load_format.lower() != "auto"
+    choose_loader(plan, load.load_format, is_given, loader.obstacle(vllm_config))
+    load.load_format = plan.load_format or load.load_format
+    vllm_config.additional_config[PLAN_KEY] = plan.to_dict()
+    loader.check_options(vllm_config)
+
+
 def _is_one_of_several_api_servers(args: Any) -> bool:
     """Their parent, whose rank is -1, has started the engines and said all that there is to say."""
     return args._api_process_count > 1 and args._api_process_rank >= 0
@@ -84,17 +98,10 @@ def _is_one_of_several_api_servers(args: Any) -> bool:
 
 def _user_choices(args: Any, asked: settings.Settings) -> UserChoices:
     graph_mode = args.compilation_config.cudagraph_mode
-    transfer = _transfer_config(args)
-    options = transfer.kv_connector_extra_config if transfer else {}
-    if args.kv_offloading_size is None:
-        offloads = transfer is not None and transfer.kv_connector == "OffloadingConnector"
-    else:
-        offloads = args.kv_offloading_backend == "native" and not envs.VLLM_USE_SIMPLE_KV_OFFLOAD
     return UserChoices(
         async_scheduling=args.async_scheduling,
         cudagraph_mode="NONE" if args.enforce_eager else getattr(graph_mode, "name", None),
-        offload_spec=options.get("spec_name", "CPUOffloadingSpec") if offloads else None,
-        store_threshold=options.get("store_threshold"),
+        offload=offload.read_offload(args, asked.kv_load_failure_policy),
         parallelism=collectives.Parallelism(
             tensor_parallel_size=args.tensor_parallel_size,
             expert_parallel=args.enable_expert_parallel,
@@ -120,16 +127,9 @@ def _changed_arguments(args: Any, plan: Plan) -> dict[str, Any]:
         changes["disable_custom_all_reduce"] = not plan.collectives[collectives.CUSTOM_ALL_REDUCE]
     if collectives.ALL_TO_ALL in plan.collectives:
         changes["all2all_backend"] = plan.collectives[collectives.ALL_TO_ALL]
-    if plan.store_threshold is not None:
-        transfer = copy.deepcopy(_transfer_config(args)) or KVTransferConfig()
-        transfer.kv_connector_extra_config["store_threshold"] = plan.store_threshold
-        changes["kv_transfer_config"] = transfer
+    if plan.offload:
+        changes["kv_transfer_config"] = offload.changed_transfer_config(args, plan.offload)
     return changes
-
-
-def _transfer_config(args: Any) -> Any:
-    given = args.kv_transfer_config
-    return KVTransferConfig(**given) if isinstance(given, dict) else given
 
 
 @contextmanager

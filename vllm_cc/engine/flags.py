@@ -1,6 +1,7 @@
 """Our flags on vLLM's own command line, and in its YAML files."""
 
 import argparse
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ import yaml
 
 from vllm_cc.errors import CcError
 from vllm_cc.policy import settings
+from vllm_cc.policy.offload import FAILURE_POLICY
 from vllm_cc.policy.switches import parse_variant
 
 # The flags ride in additional_config: LLM.from_engine_args rejects a new field of EngineArgs.
@@ -57,6 +59,8 @@ def add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> 
     )
     if (action := parser._option_string_actions.get(_NO_CUSTOM_ALL_REDUCE)) is not None:
         _note_custom_all_reduce(action)
+    if (action := parser._option_string_actions.get("--kv-transfer-config")) is not None:
+        _note_failure_policy(action)
     return parser
 
 
@@ -113,12 +117,38 @@ def merge_yaml(original: Callable[..., list[str]], parser: object, args: list[st
 
 def _note_custom_all_reduce(action: argparse.Action) -> None:
     """Has vLLM's own flag also record that its default was asked for by name."""
+
+    def note(namespace: Any) -> None:
+        if not namespace.disable_custom_all_reduce:
+            namespace.cc_custom_all_reduce = True
+
+    _after(action, note)
+
+
+def _note_failure_policy(action: Any) -> None:
+    """Likewise for one key of its JSON."""
+    parse, is_named = action.type, False
+
+    @functools.wraps(parse)
+    def parse_and_look(text: str) -> Any:
+        nonlocal is_named
+        is_named = FAILURE_POLICY in text
+        return parse(text)
+
+    def note(namespace: Any) -> None:
+        policy = getattr(namespace.kv_transfer_config, FAILURE_POLICY, None)
+        namespace.cc_kv_load_failure_policy = policy if is_named else None
+
+    action.type = parse_and_look
+    _after(action, note)
+
+
+def _after(action: argparse.Action, note: Callable[[Any], None]) -> None:
     stock = type(action)
 
     def call(self: argparse.Action, parser: Any, namespace: Any, *rest: Any) -> None:
         stock.__call__(self, parser, namespace, *rest)
-        if not namespace.disable_custom_all_reduce:
-            namespace.cc_custom_all_reduce = True
+        note(namespace)
 
     action.__class__ = type(stock.__name__, (stock,), {"__call__": call})
 

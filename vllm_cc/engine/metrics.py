@@ -33,6 +33,11 @@ _PER_WORKER = {
     "steps": ("vllm_cc:steps", "Steps that ran the model."),
     "skipped_uploads": ("vllm_cc:skipped_uploads", "Uploads left out as unchanged."),
 }
+_OF_OFFLOAD = {
+    "stored": ("vllm_cc:kv_stored_bytes", "KV bytes stored in the host pool."),
+    "restored": ("vllm_cc:kv_restored_bytes", "KV bytes restored from the host pool."),
+    "failed": ("vllm_cc:kv_failed_transfers", "KV stores and restores that failed."),
+}
 
 
 class _Collector:
@@ -78,6 +83,12 @@ class _Collector:
             family = CounterMetricFamily(name, text, labels=_WORKER)
             for worker, report in reports.items():
                 family.add_metric(worker, report[field])
+            yield family
+        for field, (name, text) in _OF_OFFLOAD.items():
+            family = CounterMetricFamily(name, text, labels=_WORKER)
+            for worker, report in reports.items():
+                if report["kv"] is not None:
+                    family.add_metric(worker, report["kv"].get(field, 0))
             yield family
 
 

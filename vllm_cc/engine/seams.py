@@ -262,4 +262,64 @@ KIMI_TOPOLOGY = Seam(
 )
 IN_MODELS = (KIMI_TOPOLOGY,)
 
-SEAMS = ALWAYS + IN_FRONTEND + IN_WORKER + IN_SERVER + WITH_PEERS + IN_MODELS
+_POOL = "a context pool in the default loader"
+_BEFORE_PROFILING = "a loader hook that runs before memory profiling"
+FIND_WEIGHTS = Seam(
+    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader._prepare_weights",
+    "check the shards that it finds",
+    _POOL,
+    "self model_name_or_path subfolder revision fall_back_to_pt allow_patterns_overrides",
+)
+PROFILE_MEMORY = Seam(
+    "vllm.v1.worker.gpu_worker:Worker.determine_available_memory",
+    "be rid of the pool's contexts first",
+    _BEFORE_PROFILING,
+    "self",
+)
+CAPTURE_GRAPHS = Seam(
+    "vllm.v1.worker.worker_base:WorkerBase.compile_or_warm_up_model",
+    "likewise for a model with no KV cache, which is not profiled",
+    _BEFORE_PROFILING,
+    "self",
+)
+IN_LOADER = (FIND_WEIGHTS, PROFILE_MEMORY, CAPTURE_GRAPHS)
+
+_OFFLOAD = "vllm.v1.kv_offload."
+_PACKED_BLOCKS = "a CPU offloading worker that packs blocks, and registers no memory"
+IN_OFFLOAD = (
+    Seam(
+        _OFFLOAD + "base:OffloadingWorker.submit_store",
+        "our worker takes its place",
+        _PACKED_BLOCKS,
+        "self job_id device_ptrs dst_spec",
+    ),
+    Seam(
+        _OFFLOAD + "base:OffloadingWorker.submit_load",
+        "our worker takes its place",
+        _PACKED_BLOCKS,
+        "self job_id src_spec device_ptrs",
+    ),
+    Seam(
+        _OFFLOAD + "pointer_utils:iter_pointer_groups",
+        "match a job's blocks with its chunks",
+        _PACKED_BLOCKS,
+        "device_ptrs blocks_per_chunk",
+    ),
+    Seam(
+        _OFFLOAD + "cpu.spec:CPUOffloadingSpec._uses_shared_region",
+        "keep the pool out of /dev/shm",
+        _PACKED_BLOCKS,
+        "self",
+    ),
+    Seam(
+        _OFFLOAD + "cpu.manager:CPUOffloadingManager.get_stats",
+        "count skipped stores in bytes",
+        "a counter of skipped bytes",
+        "self",
+        "stores_skipped_in_current_batch",
+    ),
+)
+
+SEAMS = (
+    ALWAYS + IN_FRONTEND + IN_WORKER + IN_SERVER + WITH_PEERS + IN_MODELS + IN_LOADER + IN_OFFLOAD
+)

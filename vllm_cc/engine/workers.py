@@ -8,9 +8,10 @@ from typing import Any
 from vllm.logger import init_logger
 
 from vllm_cc import __version__
-from vllm_cc.engine import multicast, preflight, roll_call, seams
+from vllm_cc.engine import loader, multicast, preflight, roll_call, seams
 from vllm_cc.engine.config import PLAN_KEY, UNPLANNED_VARIABLE, apply_variables, plan_of
 from vllm_cc.engine.metrics import REPORT_METHOD
+from vllm_cc.engine.offload import setup as offload
 from vllm_cc.errors import CcError
 from vllm_cc.host.cc import CcMode
 from vllm_cc.host.preflight import read_at_start
@@ -27,6 +28,7 @@ def start_worker(original: Callable[..., None], wrapper: Any) -> None:
         # First, since another version's plan may not even parse.
         theirs = extra[PLAN_KEY].get("version")
         agreement.require_version(_name_of(wrapper), __version__, "the engine", theirs)
+    loader.attach(wrapper)
     if (plan := plan_of(wrapper.vllm_config)) is not None:
         _start_planned(original, wrapper, plan)
     elif UNPLANNED_VARIABLE in os.environ:
@@ -43,6 +45,7 @@ def _start_planned(original: Callable[..., None], wrapper: Any, plan: Plan) -> N
     if not plan.forced:
         agreement.require_same_side(who, machine.cc, CcMode(plan.mode))
     host = preflight.await_worker_host(machine, wrapper, plan, who)
+    offload.require_room(wrapper.vllm_config, len(machine.gpus or ()))
     apply_variables(plan)
     _forget_stock_detection()
     seams.require(seams.IN_WORKER + seams.WITH_PEERS)

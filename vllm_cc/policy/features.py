@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from vllm_cc.errors import CcError
+from vllm_cc.policy.offload import OUR_SPEC
 from vllm_cc.policy.settings import parse_bool, read_variable
 
 # Given vLLM's finished config and the environment.
@@ -43,6 +44,13 @@ class Feature:
 
 def _has_connector(config: Any, name: str) -> bool:
     return config.kv_transfer_config is not None and config.kv_transfer_config.has_connector(name)
+
+
+def _offloads_by_stock(config: Any, environ: Mapping[str, str]) -> bool:
+    return (
+        _has_connector(config, "OffloadingConnector")
+        and config.kv_transfer_config.kv_connector_extra_config.get("spec_name") != OUR_SPEC
+    )
 
 
 def _is_set(environ: Mapping[str, str], name: str) -> bool:
@@ -136,10 +144,18 @@ FEATURES = (
     Feature(
         "--kv-offloading-size",
         Need.HOST_REGISTRATION,
-        Outcome.FALLS_BACK,
-        "Its blocks stay in pageable memory, and each store and restore crosses the bridge.",
+        Outcome.REPAIRED,
+        "Its blocks cross in packed slices, through memory that is allocated as pinned.",
         "v1/kv_offload/cpu/",
-        lambda config, _: _has_connector(config, "OffloadingConnector"),
+    ),
+    Feature(
+        "Other specs of the offloading connector",
+        Need.HOST_REGISTRATION,
+        Outcome.FALLS_BACK,
+        "Their blocks cross page by page, on the engine thread. Tiers on disk or on the network "
+        "take users' KV data out of the guest, and may outlive the server.",
+        "v1/kv_offload/cpu/",
+        _offloads_by_stock,
     ),
     Feature(
         "--enable-sleep-mode",

@@ -8,12 +8,15 @@ from vllm_cc import __version__
 from vllm_cc.errors import CcError
 from vllm_cc.host.cc import CcState
 from vllm_cc.policy import collectives
+from vllm_cc.policy.offload import OUR_SPEC, Offload, choose_offload
+from vllm_cc.policy.pool import LOAD_FORMAT
 from vllm_cc.policy.settings import DEFAULT_READY_TIMEOUT_S, Settings, parse_bool, read_variable
 from vllm_cc.policy.switches import GRAPH_MODES, INTENTS, Switch, in_order
 
 _YOURS = "you set it, and that wins"
 _GRAPH_MODE_OF = {Switch.FULL_GRAPHS: "FULL", Switch.PIECEWISE: "PIECEWISE"}
-_STORE_THRESHOLD = 2
+# Each of these has a row of its own, which says more than that it is on.
+_EXPLAINED_APART = GRAPH_MODES | {Switch.SYNC, Switch.POOL_LOADER, Switch.KV_ROUTE}
 
 
 class Decision(NamedTuple):
@@ -28,8 +31,7 @@ class UserChoices:
 
     async_scheduling: bool | None = None
     cudagraph_mode: str | None = None
-    offload_spec: str | None = None
-    store_threshold: int | None = None
+    offload: Offload | None = None
     parallelism: collectives.Parallelism = field(default_factory=collectives.Parallelism)
     environ: Mapping[str, str] = field(default_factory=dict)
 
@@ -45,7 +47,8 @@ class Plan:
     # What to change in vLLM's own settings; None leaves one alone.
     async_scheduling: bool | None = None
     cudagraph_mode: str | None = None
-    store_threshold: int | None = None
+    load_format: str | None = None
+    offload: dict[str, Any] = field(default_factory=dict)
     collectives: dict[str, bool | str] = field(default_factory=dict)
     environ: dict[str, str] = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
@@ -77,15 +80,33 @@ def make_plan(settings: Settings, cc: CcState, user: UserChoices) -> Plan | None
     plan.ready_timeout_s = settings.ready_timeout_s
     plan.note("CC mode", cc.mode, cc.reason + "; --cc-mode on applies the plan" * settings.forced)
     _choose_graphs(plan, user)
-    for switch in in_order(plan.switches - GRAPH_MODES - {Switch.SYNC}):
+    for switch in in_order(plan.switches - _EXPLAINED_APART):
         plan.note(switch, "on", INTENTS[switch])
     if Switch.DRAIN in plan.switches:
         plan.note("drain timeout", f"{plan.drain_timeout_s:g} s", "a later download is fatal")
     _choose_scheduling(plan, user, settings.variant.from_default)
-    _choose_store_threshold(plan, user)
+    _choose_offload(plan, user)
     _choose_collectives(plan, cc, user)
     _choose_variables(plan, user)
     return plan
+
+
+def choose_loader(plan: Plan, load_format: str, is_given: bool, obstacle: str | None) -> None:
+    """Once vLLM has resolved `auto`, which it does by where the model lies."""
+    if Switch.POOL_LOADER not in plan.switches:
+        return
+    if is_given:
+        reason = _YOURS
+    elif load_format != "auto":
+        reason = "vLLM chose it for this model"
+    elif obstacle is not None:
+        reason = obstacle
+    else:
+        plan.load_format = load_format = LOAD_FORMAT
+        reason = INTENTS[Switch.POOL_LOADER]
+    if load_format != LOAD_FORMAT:
+        plan.switches -= {Switch.POOL_LOADER}
+    plan.note("load format", load_format, reason)
 
 
 def format_table(decisions: Iterable[Decision]) -> str:
@@ -121,16 +142,14 @@ def _choose_scheduling(plan: Plan, user: UserChoices, ours_to_choose: bool) -> N
         plan.note("scheduling", "async where vLLM can", reason)
 
 
-def _choose_store_threshold(plan: Plan, user: UserChoices) -> None:
-    if user.offload_spec is None:
-        return
-    if user.store_threshold is not None:
-        plan.note("store_threshold", user.store_threshold, _YOURS)
-    elif user.offload_spec == "CPUOffloadingSpec":
-        plan.store_threshold = _STORE_THRESHOLD
-        plan.note("store_threshold", _STORE_THRESHOLD, "offload only blocks seen twice")
-    else:
-        plan.note("store_threshold", "unset", f"{user.offload_spec} is not known to accept it")
+def _choose_offload(plan: Plan, user: UserChoices) -> None:
+    if user.offload is not None:
+        wants_route = Switch.KV_ROUTE in plan.switches
+        for choice in choose_offload(user.offload, wants_route, plan.drain_timeout_s):
+            plan.offload |= choice.changes
+            plan.note(choice.setting, choice.value, choice.reason or _YOURS)
+    if plan.offload.get("spec_name") != OUR_SPEC:
+        plan.switches -= {Switch.KV_ROUTE}
 
 
 def _choose_collectives(plan: Plan, cc: CcState, user: UserChoices) -> None:

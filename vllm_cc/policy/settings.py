@@ -18,6 +18,8 @@ VARIABLES = {
     "ready_timeout": "VLLM_CC_READY_TIMEOUT",
     # vLLM's own --enable-custom-all-reduce, which its arguments can't tell from the default.
     "custom_all_reduce": "VLLM_CC_CUSTOM_ALL_REDUCE",
+    # Likewise for `fail` in vLLM's --kv-transfer-config.
+    "kv_load_failure_policy": "VLLM_CC_KV_LOAD_FAILURE_POLICY",
 }
 CPU_PREVIEW_VARIABLE = "VLLM_CC_CPU"
 # vLLM gives a whole step as long, and a download waits for its step.
@@ -37,6 +39,7 @@ class Settings:
     drain_timeout_s: float = DEFAULT_DRAIN_TIMEOUT_S
     ready_timeout_s: float = DEFAULT_READY_TIMEOUT_S
     custom_all_reduce: bool | None = None
+    kv_load_failure_policy: str | None = None
 
 
 def read_settings(given: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
@@ -68,6 +71,7 @@ def read_settings(given: Mapping[str, Any], environ: Mapping[str, str]) -> Setti
         drain_timeout_s=read("drain_timeout", parse_seconds) or DEFAULT_DRAIN_TIMEOUT_S,
         ready_timeout_s=DEFAULT_READY_TIMEOUT_S if ready_timeout_s is None else ready_timeout_s,
         custom_all_reduce=read("custom_all_reduce", parse_bool),
+        kv_load_failure_policy=read("kv_load_failure_policy", _parse_failure_policy),
     )
 
 
@@ -107,6 +111,12 @@ def parse_wait(text: str) -> float:
     if not 0 <= (seconds := _as_seconds(text)) < math.inf:
         raise CcError(f"expected a number of seconds, or 0 not to wait, not {text[:40]!r}")
     return seconds
+
+
+def _parse_failure_policy(text: str) -> str:
+    if text.lower() not in ("fail", "recompute"):
+        raise CcError(f"expected fail or recompute, not {text[:40]!r}")
+    return text.lower()
 
 
 def _as_seconds(text: str) -> float:

@@ -25,6 +25,8 @@ class Switch(StrEnum):
     PAGEABLE_ROUTE = "pageable-route"
     STAGED_ROUTE = "staged-route"
     MIXED_GRAPHS = "mixed-graphs"
+    POOL_LOADER = "pool-loader"
+    KV_ROUTE = "kv-route"
 
 
 INTENTS = {
@@ -43,6 +45,8 @@ INTENTS = {
     Switch.PAGEABLE_ROUTE: "upload small packets from pageable memory, on the compute stream",
     Switch.STAGED_ROUTE: "upload from pinned memory, on an idle stream",
     Switch.MIXED_GRAPHS: "replay a step that mixes prefill and decode as one CUDA graph",
+    Switch.POOL_LOADER: "load safetensors through a pool of CUDA contexts",
+    Switch.KV_ROUTE: "move offloaded KV blocks in packed slices, off the engine thread",
 }
 
 DEFAULT = frozenset(
@@ -54,6 +58,8 @@ DEFAULT = frozenset(
         Switch.PACKED_DOWNLOAD,
         Switch.PROBED_ROUTE,
         Switch.MIXED_GRAPHS,
+        Switch.POOL_LOADER,
+        Switch.KV_ROUTE,
     }
 )
 ROUTES = frozenset({Switch.PROBED_ROUTE, Switch.PAGEABLE_ROUTE, Switch.STAGED_ROUTE})

@@ -14,6 +14,7 @@ from vllm_cc.bridge.probe.gpu import (
     Gpu,
     Measurements,
     call,
+    create_context,
     median_seconds,
     new_stream,
 )
@@ -80,9 +81,8 @@ def measure_contexts(gpu: Gpu, most: int, on_context: Callable[[], None]) -> Mea
 
 
 def _create_context(gpu: Gpu) -> Any:
-    options = (None,) if cuda.CUDA_VERSION >= 13000 else ()
     try:
-        return call(cuda.cuCtxCreate, *options, 0, gpu.device)
+        return create_context(gpu.device)
     finally:
         gpu.make_current()
 

@@ -67,6 +67,12 @@ def new_stream() -> Any:
     return call(cuda.cuStreamCreate, int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 
+def create_context(device: Any, flags: int = 0) -> Any:
+    """It becomes the calling thread's current one."""
+    options = (None,) if cuda.CUDA_VERSION >= 13000 else ()
+    return call(cuda.cuCtxCreate, *options, flags, device)
+
+
 class Gpu:
     """One GPU's primary context. What is allocated here lives as long as the process."""
 

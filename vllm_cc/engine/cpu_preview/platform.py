@@ -4,6 +4,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 
 from vllm_cc.errors import CcError
+from vllm_cc.policy.offload import OUR_SPEC
 
 _DEFAULT_KV_CACHE_BYTES = 1 << 30
 
@@ -50,6 +51,12 @@ def refusal(what: str) -> CcError:
     )
 
 
+def _moves_kv_by_stock(config: Any) -> bool:
+    if (transfer := config.kv_transfer_config) is None:
+        return config.cache_config.kv_offloading_size is not None
+    return bool(transfer.kv_connector_extra_config.get("spec_name") != OUR_SPEC)
+
+
 def _refuse_what_needs_kernels(config: Any) -> None:
     model = config.model_config
     if model is None:
@@ -66,8 +73,7 @@ def _refuse_what_needs_kernels(config: Any) -> None:
         "speculative decoding": config.speculative_config is not None,
         "a pooling model": model.runner_type == "pooling",
         "LoRA": config.lora_config is not None,
-        "KV offload or transfer": config.kv_transfer_config is not None
-        or config.cache_config.kv_offloading_size is not None,
+        "KV offload without our route, or KV transfer": _moves_kv_by_stock(config),
     }
     for what, found in unsupported.items():
         if found:

@@ -34,6 +34,10 @@ def install() -> None:
     seams.CHOOSE_GRAPHS.wrap(_choose_graphs)
 
 
+def newest_path() -> DecodePath | None:
+    return _path
+
+
 def path_of(runner: object) -> DecodePath | None:
     return getattr(runner, _STEP_ATTRIBUTE).path if hasattr(runner, _STEP_ATTRIBUTE) else None
 

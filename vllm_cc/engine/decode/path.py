@@ -8,6 +8,8 @@ import torch
 from vllm_cc.bridge import routes
 from vllm_cc.bridge.downloads import Downloader, DownloadStyle
 from vllm_cc.bridge.drain import Drain
+from vllm_cc.bridge.kv.lane import Channel
+from vllm_cc.bridge.kv.mover import Mover
 from vllm_cc.bridge.port import open_port
 from vllm_cc.bridge.route_probe import settle_route
 from vllm_cc.bridge.tally import Tally
@@ -25,6 +27,8 @@ class DecodePath:
         self.switches = set(plan.switches)
         self.decisions: list[Decision] = []
         self.steps = 0
+        # Set by KV offload, which starts later.
+        self.kv_mover: Mover | None = None
         self._port = open_port(device)
         self.uploader = self._make_uploader()
         self.indices = IndexUploads(self.uploader) if self.uploader else None
@@ -33,6 +37,7 @@ class DecodePath:
 
     def report(self) -> dict[str, Any]:
         uploader, downloader = self.uploader, self.downloader
+        kv = self.kv_mover.channel if self.kv_mover else Channel()
         return {
             "planned": [switch.value for switch in in_order(self.plan.switches)],
             "switches": ",".join(in_order(frozenset(self.switches))) or "none",
@@ -40,8 +45,9 @@ class DecodePath:
             "upload_route": uploader.sender.route.name if uploader else "stock",
             "steps": self.steps,
             "skipped_uploads": uploader.skipped if uploader else 0,
-            "upload": asdict(uploader.sender.tally if uploader else Tally()),
-            "download": asdict(downloader.tally if downloader else Tally()),
+            "upload": asdict((uploader.sender.tally if uploader else Tally()) + kv.uploads),
+            "download": asdict((downloader.tally if downloader else Tally()) + kv.downloads),
+            "kv": dict(self.kv_mover.totals) if self.kv_mover else None,
         }
 
     def _make_uploader(self) -> Uploader | None:

@@ -1,8 +1,9 @@
-// A CUDA driver with no GPU behind it. It moves no data, but keeps what the emulator asks about:
-// allocations, contexts, busy and capturing streams, graphs.
+// A CUDA driver with no GPU behind it. It keeps what the emulator asks about: allocations,
+// contexts, busy and capturing streams, graphs. It moves no data unless asked.
 #pragma once
 
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #include "cuda_abi.h"
 
@@ -32,3 +33,5 @@ typedef struct {
 
 StandInStream *stream_of(Stream handle);
 int64_t stand_in_now(void);
+
+static inline bool moves_bytes(void) { return getenv("STAND_IN_MOVES_BYTES"); }

@@ -16,11 +16,19 @@ Word stand_in_last_argument(int index) { return last_arguments[index]; }
 
 static bool is(const char *name, const char *other) { return !strcmp(name, other); }
 
+static void move_bytes(const char *name, const Word *a) {
+    if (is(name, "cuMemcpyPeerAsync"))
+        memcpy((void *)a[0], (void *)a[2], a[4]);
+    else if (is(name, "cuMemcpyHtoDAsync") || is(name, "cuMemcpyDtoDAsync") || is(name, "cuMemcpyDtoH"))
+        memcpy((void *)a[0], (void *)a[1], a[2]);
+}
+
 static Result act(const char *symbol, const char *name, const Word *a) {
     last_symbol = symbol;
     memcpy(last_arguments, a, sizeof last_arguments);
     Result forced = atomic_exchange(&stand_in_next_result, SUCCESS);
     if (forced) return forced;
+    if (moves_bytes()) move_bytes(name, a);
 
     bool upload = is(name, "cuMemcpyHtoDAsync");
     if (upload || is(name, "cuMemcpyDtoHAsync") || is(name, "cuMemcpyDtoDAsync")) {

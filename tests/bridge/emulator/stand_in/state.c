@@ -69,7 +69,7 @@ static Result add_allocation(Address start, size_t size, int type) {
 
 static Result allocate(Address *start, size_t size, int type) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    *start = (Address)mmap(NULL, size, type == MEMORY_HOST ? PROT_READ | PROT_WRITE : 0, flags, -1, 0);
+    *start = (Address)mmap(NULL, size, type == MEMORY_HOST || moves_bytes() ? PROT_READ | PROT_WRITE : 0, flags, -1, 0);
     return add_allocation(*start, size, type);
 }
 

@@ -1,0 +1,99 @@
+"""Times loads, each in a new process that is forked once vLLM has been imported.
+
+Usage: python -m benchmarks.loader.loads JOBS.json ANSWERS.jsonl
+"""
+
+import json
+import multiprocessing
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from vllm import EngineArgs  # isort: skip
+
+import psutil
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.utils.network_utils import get_distributed_init_method, get_open_port
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from benchmarks.loader.checkpoint import set_page_cache
+from vllm_cc.engine.loader import pool_loader
+
+
+class _PeakMemory:
+    """Without mapped files, whose pages are only the page cache's."""
+
+    def __init__(self) -> None:
+        self._before = self._peak = self._now()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def growth_mib(self) -> float:
+        return (self._peak - self._before) / 2**20
+
+    def _watch(self) -> None:
+        while True:
+            self._peak = max(self._peak, self._now())
+            time.sleep(0.02)
+
+    def _now(self) -> int:
+        rows = map(str.split, Path("/proc/self/status").read_text().splitlines())
+        own = [int(row[1]) << 10 for row in rows if row[0] in ("RssAnon:", "RssShmem:")]
+        return sum(own) if own else int(psutil.Process().memory_info().rss)
+
+
+def _load(config: Any) -> dict[str, float]:
+    meeting = get_distributed_init_method("127.0.0.1", get_open_port())
+    place = {"local_rank": 0, "rank": 0, "distributed_init_method": meeting}
+    worker = WorkerWrapperBase(rpc_rank=0)
+    worker.init_worker([{"vllm_config": config, "is_driver_worker": True, **place}])
+    worker.init_device()
+    with set_current_vllm_config(config):
+        loader, spent = get_model_loader(config.load_config), dict[str, float]()
+        for name in ("create_model", "load_weights"):
+            setattr(loader, name, _timed(getattr(loader, name), spent, f"{name}_s"))
+        memory, started = _PeakMemory(), time.perf_counter()
+        loader.load_model(vllm_config=config, model_config=config.model_config)
+        pools = list(pool_loader.retired)
+        pool_loader.wait_for_teardown()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    spent |= {"total_s": time.perf_counter() - started, "peak_host_mib": memory.growth_mib()}
+    return spent | ({"contexts": len(pools[0].contexts_used)} if pools else {})
+
+
+def _timed(function: Any, spent: dict[str, float], name: str) -> Any:
+    def timed(*args: Any, **named: Any) -> Any:
+        started = time.perf_counter()
+        result = function(*args, **named)
+        spent[name] = time.perf_counter() - started
+        return result
+
+    return timed
+
+
+def _answer(job: dict[str, Any], config: Any, answers: Path) -> None:
+    try:
+        answer: dict[str, Any] = _load(config)
+    except Exception as error:
+        answer = {"failure": f"{type(error).__name__}: {error}"[:300]}
+    with answers.open("a") as file:
+        print(json.dumps(job["label"] | answer), file=file)
+
+
+def main(jobs: Path, answers: Path) -> None:
+    for job in json.loads(jobs.read_text()):
+        config = EngineArgs(**job["arguments"]).create_engine_config()
+        set_page_cache(Path(job["arguments"]["model"]), job["label"]["cached"])
+        process = multiprocessing.get_context("fork").Process(
+            target=_answer, args=(job, config, answers)
+        )
+        process.start()
+        process.join()
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

@@ -1,0 +1,70 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.kv import summary as kv
+from benchmarks.loader import summary as loader
+from tests.servers import preview_environment
+
+GIB = 1 << 30
+
+
+def load(arm, gib, total_s, cached=True):
+    times = {"create_model_s": 1, "load_weights_s": total_s - 2, "total_s": total_s}
+    return {"arm": arm, "bytes": gib * GIB, "cached": cached, "peak_host_mib": 1} | times
+
+
+def test_the_loaders_speedup_is_over_the_best_stock_arm_with_teardown_on_the_clock():
+    loads = [load("stock", 30, 13), load("threads", 30, 10), load("pool", 30, 3.5)]
+    loads += [load("pool-prewarm", 30, seconds) for seconds in (3, 4, 9)]
+    loads += [load("stock", 1, 3), load("pool-prewarm", 1, 5)]
+    loads += [load("stock", 30, 21, cached=False), load("pool-prewarm", 30, 11, cached=False)]
+    loads += [{"arm": "fastsafetensors", "failure": "it died"}]
+    assert loader.headline(loader.summarize(loads), bridge_gbps=30 * GIB / 1e9) == {
+        "speedup_vs_best_stock": 3,
+        "1gib_speedup_vs_best_stock": 0.5,
+        "cold_speedup_vs_best_stock": 2,
+        "share_of_bridge": 0.5,
+    }
+
+
+def test_the_kv_figures_are_against_gold_the_floor_and_threshold_one():
+    def churn(ttft, spilled, gap, **more):
+        times = {"warm_ttft_s": ttft, "cold_ttft_s": 1, "first_reuse_ttft_s": 1}
+        sizes = {"spilled_bytes": spilled, "restored_bytes": 10**9}
+        return times | sizes | {"neighbour_p99_itl_s": gap} | more
+
+    ours = [churn(0.3, 1, 3, ledger_upload_bytes=size) for size in (5e8, 1e9, 1e9)]
+    rounds = {kv.GOLD: [churn(0.1, 9, 2)], kv.EAGER: [churn(1, 100, 9)], kv.OURS: ours}
+    assert kv.headline(kv.summarize(rounds), 10**9, h2d_gbps=10) == {
+        "restored_share": 0.5,
+        "first_reuse_vs_cold": 1,
+        "spill_share": 0.01,
+        "neighbour_itl_ratio": 1.5,
+        "warm_ttft_vs_floor": 1.5,
+    }
+
+
+def run_on_preview(name, flags, folder):
+    command = [sys.executable, "-m", f"benchmarks.benchmark_{name}", *flags.split()]
+    command += ["--profile", "", "--rounds", "1", "--output", folder / "results.json"]
+    subprocess.run(command, env=preview_environment(), cwd=Path(__file__).parents[2], check=True)
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.mark.slow
+def test_the_loader_benchmark_runs(tmp_path):
+    results = run_on_preview("loader", "--gib 0.05 --arms stock,pool-prewarm", tmp_path)
+    assert [load.get("contexts") for load in results["loads"]] == [None, 1] * 2
+    assert results["headline"]["kv_cache_vs_stock"] == 1
+    assert {"speedup_vs_best_stock", "cold_speedup_vs_best_stock"} < results["headline"].keys()
+
+
+@pytest.mark.slow
+def test_the_kv_benchmark_runs(tmp_path):
+    flags = "--shape tiny --arms threshold-1,threshold-2 --prefix-tokens 256 --neighbours 2"
+    figures = run_on_preview("kv", flags + " --neighbour-tokens 24", tmp_path)["headline"]
+    assert (figures["restored_share"], figures["spill_share"]) == (1, 0)

@@ -1,0 +1,186 @@
+import ctypes
+import itertools
+import random
+import threading
+import time
+from contextlib import closing
+from operator import itemgetter
+
+import numpy as np
+import pytest
+import torch
+
+from vllm_cc.bridge.kv import lane
+from vllm_cc.bridge.kv.host_pool import allocate_rows
+from vllm_cc.bridge.kv.lane import Blocks
+from vllm_cc.bridge.kv.layout import Layout
+from vllm_cc.bridge.kv.mover import Mover
+from vllm_cc.bridge.kv.trial import try_round_trip
+from vllm_cc.bridge.port import HostPort
+from vllm_cc.errors import CcError
+
+BLOCKS, PAGE = 48, 64
+
+
+class WatchedPort(HostPort):
+    """Calls `before_copy` on the lane's thread, and holds every job until `computed` is set."""
+
+    def __init__(self, before_copy=lambda size: None):
+        self.before_copy, self.computed = before_copy, threading.Event()
+        self.computed.set()
+
+    def sleep_until(self, event):
+        self.computed.wait()
+
+    def copy_in(self, target, source, size, stream):
+        self.before_copy(size)
+        ctypes.memmove(target, source, size)
+
+    copy_out = copy_in
+
+
+@pytest.fixture(autouse=True)
+def small_slices(monkeypatch):
+    monkeypatch.setattr(lane, "SLICE_BYTES", 1024)
+
+
+def random_cache(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+CACHES = {
+    "layer by layer": lambda: list(random_cache(4, BLOCKS, PAGE)),
+    "block by block": lambda: list(random_cache(BLOCKS, 4, PAGE).unbind(1)),
+    "padded pages": lambda: list(random_cache(3, BLOCKS, PAGE)[..., :38]),
+    "odd sizes, apart": lambda: [random_cache(BLOCKS, size) for size in (7, 64, 64, 33)],
+    "uneven and unordered": lambda: itemgetter(7, 0, 1, 2, 5)(random_cache(9, BLOCKS, 8)),
+    "larger than a slice": lambda: list(random_cache(2, BLOCKS, 6000)),
+}
+
+
+def blocks(layers, pool, on_gpu, rows):
+    return [Blocks(Layout(layers), np.array(on_gpu), pool, np.array(rows))]
+
+
+def usual():
+    layers = CACHES["layer by layer"]()
+    return layers, allocate_rows(BLOCKS, 4 * PAGE)
+
+
+@pytest.mark.parametrize("kind", CACHES)
+@pytest.mark.parametrize("seed", range(3))
+def test_blocks_come_back_where_they_are_asked_for_and_no_others_change(kind, seed):
+    rng, sizes = random.Random(seed), []
+    torch.manual_seed(seed)
+    layers = CACHES[kind]()
+    pool = allocate_rows(BLOCKS, Layout(layers).block_bytes)
+    with closing(Mover(WatchedPort(sizes.append), pool.shape[1], 60)) as mover:
+        for _ in range(5):
+            count = rng.randint(1, BLOCKS)
+            origin, rows, destination = (rng.sample(range(BLOCKS), count) for _ in range(3))
+            saved = [layer[origin] for layer in layers]
+            mover.submit(1, False, blocks(layers, pool, origin, rows))
+            mover.wait({1})
+            expected = [layer.copy_(random_cache(*layer.shape)).clone() for layer in layers]
+            for layer, pages in zip(expected, saved, strict=True):
+                layer[destination] = pages
+            mover.submit(2, True, blocks(layers, pool, destination, rows))
+            mover.wait({2})
+            assert all(map(torch.equal, layers, expected))
+            size = sum(pages.nbytes for pages in saved)
+            assert [outcome[:3] for outcome in mover.take_outcomes()] == [
+                (1, True, size),
+                (2, True, size),
+            ]
+    assert max(sizes) <= 1024 + lane._HEAD_BYTES
+
+
+def test_a_restore_crosses_once_a_slice_and_not_once_a_page():
+    layers, pool = usual()
+    with closing(Mover(HostPort(), pool.shape[1], 60)) as mover:
+        mover.submit(0, True, blocks(layers, pool, range(BLOCKS), range(BLOCKS)))
+        mover.wait({0})
+        assert mover.channel.uploads.count == pool.nbytes // 1024
+
+
+def test_nothing_moves_before_the_engines_kernels_are_done():
+    (layers, pool), port = usual(), WatchedPort()
+    port.computed.clear()
+    with closing(Mover(port, pool.shape[1], 60)) as mover:
+        mover.submit(0, False, blocks(layers, pool, [3], [0]))
+        time.sleep(0.05)
+        assert mover.take_outcomes() == []
+        for layer in layers:
+            layer[3] = 7
+        port.computed.set()
+        mover.wait({0})
+    assert (pool[0] == 7).all()
+
+
+def test_restores_go_before_stores_but_for_one_that_the_engine_awaits(monkeypatch):
+    monkeypatch.setattr("vllm_cc.bridge.kv.mover._LANES", 1)
+    (layers, pool), port = usual(), WatchedPort()
+    port.computed.clear()
+    with closing(Mover(port, pool.shape[1], 60)) as mover:
+        for job, restores in enumerate([False, False, True, False, True]):
+            own = range(8 * job, 8 * job + 8)
+            mover.submit(job, restores, blocks(layers, pool, own, own))
+        threading.Timer(0.3, port.computed.set).start()
+        mover.wait({3})
+        order = []
+        while len(order) < 5:
+            order += [outcome.job_id for outcome in mover.take_outcomes()]
+        assert order == [3, 2, 4, 0, 1]
+
+
+@pytest.mark.parametrize("restores", [True, False])
+@pytest.mark.parametrize("failing", range(0, 12, 3))
+def test_a_failed_job_is_reported_only_when_it_can_write_no_more(restores, failing):
+    def fail_once(size, count=itertools.count()):  # noqa: B008
+        if next(count) == failing:
+            raise OSError("the secure channel broke")
+        time.sleep(0.005)
+
+    layers, pool = usual()
+    everything = blocks(layers, pool, range(BLOCKS), range(BLOCKS))
+    with closing(Mover(WatchedPort(fail_once), pool.shape[1], 60)) as mover:
+        mover.submit(0, restores, everything)
+        mover.wait({0})
+        at_the_report = torch.stack(layers), pool.copy()
+        time.sleep(0.03)
+        assert torch.equal(at_the_report[0], torch.stack(layers))
+        assert np.array_equal(at_the_report[1], pool)
+        mover.submit(1, restores, everything)
+        mover.wait({1})
+        assert [outcome.succeeded for outcome in mover.take_outcomes()] == [False, True]
+        assert mover.totals == {"failed": 1, "restored" if restores else "stored": pool.nbytes}
+
+
+def test_a_stuck_transfer_is_fatal_and_does_not_hold_up_the_exit(monkeypatch):
+    monkeypatch.setattr("vllm_cc.bridge.kv.mover._PATIENCE_AT_EXIT_S", 0.01)
+    (layers, pool), port = usual(), WatchedPort()
+    port.computed.clear()
+    with closing(Mover(port, pool.shape[1], 0.05)) as mover:
+        mover.submit(0, True, blocks(layers, pool, [1], [1]))
+        for ask in (lambda: mover.wait({0}), mover.take_outcomes):
+            with pytest.raises(CcError, match=r"no progress for 0.05 s \(--cc-drain-timeout"):
+                ask()
+    port.computed.set()
+
+
+def test_the_trial_refuses_a_bridge_that_drops_bytes():
+    port = WatchedPort()
+    with closing(Mover(port, 128, 60)) as mover:
+        try_round_trip(mover, port.device)
+        assert not mover.totals and not mover.take_outcomes()
+        port.copy_out = lambda target, source, size, stream: ctypes.memset(target, 0, size)
+        with pytest.raises(CcError, match="did not reach the GPU and return unchanged"):
+            try_round_trip(mover, port.device)
+
+
+def test_no_file_backs_the_pool_and_no_dump_or_child_gets_it():
+    pool = allocate_rows(1024, 4096)
+    with open("/proc/self/smaps") as maps:
+        entry = maps.read().partition(f"\n{pool.ctypes.data:x}-")[2].splitlines()
+    flags = next(line for line in entry if line.startswith("VmFlags")).split()
+    assert entry[0].split()[1:] == ["rw-p", "00000000", "00:00", "0"] and {"dd", "dc"} <= {*flags}

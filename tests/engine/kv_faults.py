@@ -1,0 +1,36 @@
+"""A worker extension that breaks KV transfers, as the file that KV_FAULT names says."""
+
+import os
+import time
+from pathlib import Path
+
+from vllm_cc.bridge.kv.lane import Lane
+
+ORDERS = Path(os.environ["KV_FAULT"])
+
+
+class Faults:
+    """Importing it is all that it takes."""
+
+
+def break_on_order(name):
+    carry = getattr(Lane, name)
+
+    def faulty(lane, blocks):
+        while ORDERS.read_text() == f"hold {name}":
+            ORDERS.with_suffix(".held").touch()
+            time.sleep(0.02)
+        if ORDERS.read_text() != f"fail {name}":
+            return carry(lane, blocks)
+        # A failure halfway leaves junk, which nobody may use.
+        if name == "restore":
+            carry(lane, blocks._replace(rows=blocks.rows[::-1]))
+        else:
+            blocks.pool[blocks.rows] = 0x3F
+        raise OSError("the secure channel broke")
+
+    setattr(Lane, name, faulty)
+
+
+break_on_order("restore")
+break_on_order("store")

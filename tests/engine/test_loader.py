@@ -1,0 +1,90 @@
+"""cc_pool against vLLM's default loader, on vLLM's own models."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.conftest import has_gpu
+from tests.engine import checkpoints
+from tests.servers import MODEL, preview_environment
+from vllm_cc.harness.arms import Arm
+
+# Ranks, by case. One GPU holds only one.
+LOADED = {"smol": 1, "smol-tp": 3, "sharded": 1, "moe": 1, "moe-tp": 2, "fp8": 1, "4-bit": 1}
+LOADED = {name: ranks for name, ranks in LOADED.items() if ranks == 1 or not has_gpu()}
+
+
+def write_cases(tiny, moe, folder):
+    pickled = checkpoints.rewritten(tiny, folder / "pickled")
+    for file in pickled.glob("model*"):
+        file.unlink()
+    torch.save(load_file(tiny / "model.safetensors"), pickled / "pytorch_model.bin")
+
+    lacking = checkpoints.rewritten(tiny, folder / "lacking")
+    tensors = load_file(shard := lacking / checkpoints.shard_name(1, 1))
+    del tensors["model.layers.2.mlp.down_proj.weight"]
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, shard)
+
+    sharded = checkpoints.rewritten(tiny, folder / "sharded", shards=3)
+    index = json.loads((path := sharded / "model.safetensors.index.json").read_text())
+    index["weight_map"]["model.layers.4.left.out"] = checkpoints.shard_name(1, 3)
+    path.write_text(json.dumps(index))
+    models = {"smol": MODEL, "smol-tp": MODEL, "moe": moe, "moe-tp": moe, "sharded": sharded}
+    models["fp8"] = checkpoints.as_fp8(tiny, folder / "fp8")
+    models["4-bit"] = checkpoints.as_4_bit(tiny, folder / "4-bit")
+    models |= {"pickled": pickled, "lacking": lacking}
+    options = {"contexts": 3, "staging": "40MiB"}
+    cases = {
+        name: {"model": str(models[name]), "tensor_parallel_size": LOADED.get(name, 1)}
+        | {"model_loader_extra_config": options, "max_model_len": 128}
+        for name in (*LOADED, "pickled", "lacking")
+    }
+    cases["smol"]["dtype"] = "float32"  # Converted on the way.
+    (folder / "cases.json").write_text(json.dumps(cases))
+
+
+@pytest.fixture(scope="module")
+def outcome(seeded_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("loads")
+    write_cases(seeded_model(), seeded_model("tiny-moe"), folder)
+    environ = Arm("gold").environment() if has_gpu() else preview_environment()
+    program = [sys.executable, "-m", "tests.engine.load_both", folder]
+    subprocess.run(program, env=environ, cwd=Path(__file__).parents[2], check=True)
+    return lambda name, rank=0: json.loads((folder / f"{name}.{rank}.json").read_text())
+
+
+@pytest.mark.parametrize("name", LOADED)
+def test_every_parameter_is_identical_and_only_the_ranks_own_bytes_cross(outcome, name):
+    for rank in range(LOADED[name]):
+        result = outcome(name, rank)
+        assert (result.get("error"), result.get("differing"), result["threads"]) == (None, [], [])
+        log = "\n".join(result["log"])
+        assert "stock loader" not in log and " 0 bytes took the stock route" in log
+        carried = int(re.search(r"carried (\d+) bytes", log)[1])
+        # A quantized model has a few scales that no checkpoint fills.
+        assert 0 <= result["bytes"] - carried < 4096 * (name in ("fp8", "4-bit")) + 1
+
+
+def test_another_format_goes_to_the_stock_loader_with_the_reason(outcome):
+    result = outcome("pickled")
+    assert result["differing"] == []
+    assert "stock loader: the checkpoint is not in safetensors format" in result["log"][0]
+
+
+def test_a_weight_that_its_shard_lacks_is_an_error(outcome):
+    result = outcome("lacking")
+    assert "00001.safetensors lacks model.layers.2.mlp.down_proj.weight" in result["error"]
+    assert result["threads"] == []
+
+
+def test_a_server_loads_through_the_pool_and_is_rid_of_it_before_profiling(served):
+    log = served.output()
+    order = ["cc_pool: 100%", "on 1 context(s)", "for its teardown", "KV cache size"]
+    assert sorted(order, key=log.index) == order
+    assert " 0 bytes took the stock route" in log and "  load format  " in log

@@ -1,0 +1,197 @@
+"""A real server whose KV cache holds one prompt at a time, so that the next evicts it."""
+
+import http.client
+import itertools
+import json
+import os
+import random
+import time
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from tests.conftest import has_gpu
+from tests.servers import serving
+from vllm_cc.harness.server import total
+
+BLOCK, PREFIX = 32, 128
+SEEDS = itertools.count()
+SETUPS = {
+    "plain": ("tiny", 7, []),
+    "hybrid": ("tiny-windowed", 12, ["--max-num-batched-tokens", "64"]),
+    "two ranks": ("tiny", 7, ["-tp", "2"]),
+    "chunks": ("tiny", 7, ["--kv-transfer-config.kv_connector_extra_config.blocks_per_chunk", "2"]),
+}
+
+
+class Offloading:
+    def __init__(self, server, orders):
+        self.server, self.orders = server, orders
+        self.client = openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0)
+
+    def ask(self, prompt, salt=None):
+        """The reply's tokens and logprobs."""
+        options = {"max_tokens": 3, "temperature": 0, "logprobs": 1, "model": self.server.model}
+        body = {"cache_salt": salt, "ignore_eos": True, "return_token_ids": True}
+        [reply] = self.client.completions.create(prompt=prompt, extra_body=body, **options).choices
+        return reply.token_ids, reply.logprobs.token_logprobs
+
+    def evict(self):
+        for _ in range(2):
+            self.client.completions.create(
+                model=self.server.model, prompt=new_prompt(155), max_tokens=1
+            )
+
+    def stored_and_evicted(self):
+        """A prompt, and its reply on a hit in the GPU's cache."""
+        prompt = new_prompt()
+        self.ask(prompt)
+        on_a_hit = self.ask(prompt)
+        self.evict()
+        return prompt, on_a_hit
+
+    def counts(self):
+        samples = self.server.metrics()
+        names = ("stored_bytes", "restored_bytes", "skipped_bytes", "failed_transfers")
+        return {name.split("_")[0]: total(samples, f"vllm_cc:kv_{name}_total") for name in names}
+
+    def changes_since(self, before):
+        return {name: n - before[name] for name, n in self.counts().items() if n != before[name]}
+
+    def start_a_held_restore(self, prompt):
+        self.orders.write_text("hold restore")
+        (held := self.orders.with_suffix(".held")).unlink(missing_ok=True)
+        connection = http.client.HTTPConnection(self.server.url.removeprefix("http://"))
+        body = json.dumps({"prompt": prompt, "stream": True})
+        connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+        wait_for(held.exists)
+        return connection
+
+    def holds_no_block(self):
+        samples = self.server.metrics()
+        gauges = ("vllm:kv_cache_usage_perc", "vllm:kv_offload_cpu_cache_usage_perc")
+        assert set(gauges) <= {sample.name for sample in samples}
+        return not any(total(samples, gauge) for gauge in gauges)
+
+
+def new_prompt(length=PREFIX + 1):
+    return random.Random(next(SEEDS)).choices(range(3, 2048), k=length)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.fixture(
+    scope="module",
+    params=["plain", *(pytest.param(name, marks=pytest.mark.slow) for name in list(SETUPS)[1:])],
+)
+def running(request, seeded_model, tmp_path_factory):
+    shape, blocks, flags = SETUPS[request.param]
+    if has_gpu() and "-tp" in flags:
+        pytest.skip("needs the CPU preview, or two GPUs")
+    folder = tmp_path_factory.mktemp("offload")
+    (orders := folder / "orders").write_text("")
+    flags = [*flags, "--cc-mode", "on", "--kv-offloading-size", "0.125", "--max-model-len", "160"]
+    flags += ["--block-size", str(BLOCK), "--num-gpu-blocks-override", str(blocks)]
+    flags += ["--kv-cache-memory-bytes", str(64 << 20), "--gpu-memory-utilization", "0.05"]
+    flags += ["--worker-extension-cls", "tests.engine.kv_faults.Faults"]
+    environ = {"KV_FAULT": str(orders), "PYTHONPATH": str(Path(__file__).parents[2])}
+    if has_gpu():
+        environ |= {"VLLM_CC_CPU": "0", "VLLM_BATCH_INVARIANT": "1"}
+    with serving(folder, *flags, model=seeded_model(shape), **environ) as server:
+        yield Offloading(server, orders)
+
+
+@pytest.fixture
+def engine(running):
+    yield running
+    running.orders.write_text("")
+    if running.server.process.poll() is None:
+        wait_for(running.holds_no_block)
+
+
+def test_a_restore_gives_the_tokens_and_logprobs_of_a_cache_hit(engine):
+    at_first = engine.counts()
+    prompt, on_a_hit = engine.stored_and_evicted()
+    before = engine.counts()
+    assert engine.ask(prompt) == on_a_hit
+    moved = engine.changes_since(before)
+    assert 0 < moved["restored"] <= before["stored"] - at_first["stored"]
+    hits = total(engine.server.metrics(), "vllm:external_prefix_cache_hits_total")
+    assert hits == PREFIX
+
+
+def test_the_first_reuse_is_a_miss_and_the_second_a_hit(engine):
+    prompt, before = new_prompt(), engine.counts()
+    engine.ask(prompt)
+    engine.evict()
+    assert engine.changes_since(before).keys() == {"skipped"}
+    for expected in ({"skipped", "stored"}, {"skipped", "stored", "restored"}):
+        engine.ask(prompt)
+        engine.evict()
+        assert engine.changes_since(before).keys() == expected
+
+
+def test_salts_share_neither_counts_nor_blocks(engine):
+    prompt, before = new_prompt(), engine.counts()
+    for salt in ("one", "two"):
+        engine.ask(prompt, salt)
+    assert engine.changes_since(before).keys() == {"skipped"}
+    engine.ask(prompt, "one")
+    engine.evict()
+    engine.ask(prompt, "three")
+    assert engine.changes_since(before).keys() == {"skipped", "stored"}
+
+
+def assert_same_but_for_rounding(recomputed, on_a_hit):
+    assert recomputed[0] == on_a_hit[0] and recomputed[1] == pytest.approx(on_a_hit[1], abs=1e-3)
+
+
+def test_a_failed_restore_is_recomputed(engine):
+    prompt, on_a_hit = engine.stored_and_evicted()
+    before = engine.counts()
+    engine.orders.write_text("fail restore")
+    assert_same_but_for_rounding(engine.ask(prompt), on_a_hit)
+    assert engine.changes_since(before).keys() == {"failed"}
+    engine.orders.write_text("")
+    engine.evict()
+    assert engine.ask(prompt) == on_a_hit
+
+
+def test_a_failed_store_is_never_restored(engine):
+    before = engine.counts()
+    engine.orders.write_text("fail store")
+    prompt, on_a_hit = engine.stored_and_evicted()
+    engine.orders.write_text("")
+    assert_same_but_for_rounding(engine.ask(prompt), on_a_hit)
+    moved = engine.changes_since(before)
+    assert "failed" in moved and "restored" not in moved
+
+
+def test_an_abort_during_a_restore_harms_nobody(engine):
+    prompt, on_a_hit = engine.stored_and_evicted()
+    engine.start_a_held_restore(prompt).close()
+    wait_for(lambda: not total(engine.server.metrics(), "vllm:num_requests_waiting"))
+    engine.orders.write_text("")
+    engine.evict()
+    assert engine.ask(prompt) == on_a_hit
+
+
+def test_no_file_holds_the_pool_and_sigterm_during_a_restore_ends_all(engine):
+    prompt, _ = engine.stored_and_evicted()
+    family = psutil.Process(engine.server.process.pid).children(recursive=True)
+    assert not [
+        m.path for p in family for m in p.memory_maps() if "offload" in os.path.basename(m.path)
+    ]
+    connection = engine.start_a_held_restore(prompt)
+    engine.server.process.terminate()
+    assert engine.server.process.wait(120) == 0
+    connection.close()
+    assert psutil.wait_procs(family, timeout=30)[1] == []
+    assert not engine.server.was_killed()

@@ -1,0 +1,100 @@
+"""Carries one slice at a time, from start to end, on a stream of its own."""
+
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from vllm_cc.bridge.kv.layout import Layout
+from vllm_cc.bridge.port import Port
+from vllm_cc.bridge.tally import Tally
+
+# Under a millisecond on the bridge, which is the longest that a step's own crossing waits.
+SLICE_BYTES = 8 << 20
+_MOST_BLOCKS = 512
+# A slot begins with the numbers of its blocks, so that they cross with them.
+_HEAD_BYTES = 8 * _MOST_BLOCKS
+
+
+class Blocks(NamedTuple):
+    """Blocks of one cache group, and the row of the pool for each."""
+
+    layout: Layout
+    on_gpu: np.ndarray
+    pool: np.ndarray
+    rows: np.ndarray
+
+    def sliced(self) -> list["Blocks"]:
+        count = max(1, min(_MOST_BLOCKS, SLICE_BYTES // self.pool.shape[1]))
+        return [
+            self._replace(on_gpu=self.on_gpu[at : at + count], rows=self.rows[at : at + count])
+            for at in range(0, len(self.rows), count)
+        ]
+
+
+class Channel:
+    """The lanes take turns, or a step's crossing would queue behind a slice of each."""
+
+    def __init__(self) -> None:
+        self.turn = threading.Lock()
+        self.uploads, self.downloads = Tally(), Tally()
+
+
+class Lane:
+    def __init__(self, port: Port, channel: Channel, row_bytes: int) -> None:
+        self._port, self._channel = port, channel
+        self._stream = port.new_stream()
+        self._done = port.new_event()
+        size = _HEAD_BYTES + max(SLICE_BYTES, row_bytes)
+        self._near = port.pinned_bytes(size).numpy()
+        self._far = port.device_bytes(size, self._stream)
+
+    def restore(self, blocks: Blocks) -> None:
+        near, far, numbers = self._views(blocks)
+        # The rows have been checked, and any other mode copies twice.
+        np.take(blocks.pool, blocks.rows, axis=0, out=near, mode="clip")
+        self._upload(_HEAD_BYTES + near.nbytes)
+        with self._port.launching_on(self._stream):
+            blocks.layout.unpack(numbers, far)
+        self.settle()
+
+    def store(self, blocks: Blocks) -> None:
+        near, far, numbers = self._views(blocks)
+        self._upload(numbers.nbytes)
+        with self._port.launching_on(self._stream):
+            blocks.layout.pack(numbers, far)
+        # A download would hold the channel while it waited for that kernel.
+        self.settle()
+        ends = near.ctypes.data, far.data_ptr()
+        self._cross(self._port.copy_out, self._channel.downloads, *ends, near.nbytes)
+        blocks.pool[blocks.rows] = near
+
+    def settle(self) -> None:
+        """Until nothing of this lane's is left to run on the GPU."""
+        self._port.record(self._done, self._stream)
+        self._port.sleep_until(self._done)
+
+    def _views(self, blocks: Blocks) -> tuple[np.ndarray, torch.Tensor, torch.Tensor]:
+        count, width = len(blocks.rows), blocks.pool.shape[1]
+        self._near[: 8 * count].view(np.int64)[:] = blocks.on_gpu
+        body = slice(_HEAD_BYTES, _HEAD_BYTES + count * width)
+        numbers = self._far[: 8 * count].view(torch.int64)
+        return self._near[body].reshape(count, width), self._far[body].view(count, width), numbers
+
+    def _upload(self, size: int) -> None:
+        ends = self._far.data_ptr(), self._near.ctypes.data
+        self._cross(self._port.copy_in, self._channel.uploads, *ends, size)
+
+    def _cross(
+        self, copy: Callable[..., None], tally: Tally, target: int, source: int, size: int
+    ) -> None:
+        most = _HEAD_BYTES + SLICE_BYTES
+        for at in range(0, size, most):
+            with self._channel.turn:
+                started, piece = perf_counter(), min(most, size - at)
+                copy(target + at, source + at, piece, self._stream)
+                self._port.finish(self._stream)
+                tally.add(1, piece, started)

@@ -1,0 +1,57 @@
+"""Loads weights through a pool of CUDA contexts."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm_cc.engine import seams
+from vllm_cc.policy.pool import LOAD_FORMAT, are_pool_options, read_options
+
+
+def obstacle(vllm_config: Any) -> str | None:
+    """Why the plan should not choose this loader by itself."""
+    load = vllm_config.load_config
+    draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
+    if not are_pool_options(load.model_loader_extra_config):
+        return "your --model-loader-extra-config is for the stock loader"
+    if vllm_config.weight_transfer_config is not None:
+        return "weight updates ask for the stock loader"
+    if getattr(draft, "model_weights", None):
+        return "the draft model streams from object storage"
+    return None
+
+
+def check_options(vllm_config: Any) -> None:
+    for load in _configs_that_ask(vllm_config):
+        read_options(load.model_loader_extra_config)
+
+
+def attach(wrapper: Any) -> None:
+    """Before the worker opens its GPU, which is when vLLM first looks the format up."""
+    if _configs_that_ask(wrapper.vllm_config):
+        _register()
+        for seam in (seams.PROFILE_MEMORY, seams.CAPTURE_GRAPHS):
+            method = getattr(wrapper.worker, seam.name)
+            setattr(wrapper.worker, seam.name, functools.partial(_after_teardown, method))
+
+
+def _configs_that_ask(vllm_config: Any) -> list[Any]:
+    draft = getattr(vllm_config.speculative_config, "draft_load_config", None)
+    return [c for c in (vllm_config.load_config, draft) if c and c.load_format == LOAD_FORMAT]
+
+
+@functools.cache
+def _register() -> None:
+    from vllm.model_executor.model_loader import register_model_loader
+
+    from vllm_cc.engine.loader.pool_loader import PoolLoader
+
+    seams.require(seams.IN_LOADER)
+    register_model_loader(LOAD_FORMAT)(PoolLoader)
+
+
+def _after_teardown(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    from vllm_cc.engine.loader.pool_loader import wait_for_teardown
+
+    wait_for_teardown()
+    return original(*args, **named)

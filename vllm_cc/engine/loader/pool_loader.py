@@ -1,0 +1,187 @@
+"""`--load-format cc_pool`: vLLM's default loader, with its copies carried by a pool."""
+
+import copy
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.weight_utils import enable_tqdm
+
+from vllm_cc.bridge.pool.deferral import Deferral
+from vllm_cc.bridge.pool.device import DeviceError, open_device
+from vllm_cc.bridge.pool.pool import Pool
+from vllm_cc.bridge.pool.uploads import BulkUploads
+from vllm_cc.engine.loader import checkpoint
+from vllm_cc.errors import CcError
+from vllm_cc.host.cc import detect_cc
+from vllm_cc.policy.pool import STOCK_OPTIONS, Surroundings, read_options, size_pool
+
+logger = init_logger("vllm.cc")
+
+# Pools whose teardown may still be running.
+retired: list[Pool] = []
+
+
+def wait_for_teardown() -> None:
+    started, any_left = time.perf_counter(), bool(retired)
+    while retired:
+        retired.pop().join()
+    if any_left:
+        logger.info("cc_pool waited %.2f s for its teardown.", time.perf_counter() - started)
+
+
+class PoolLoader(DefaultModelLoader):
+    def __init__(self, load_config: Any) -> None:
+        extra = load_config.model_loader_extra_config
+        self._options = read_options(extra)
+        self._shows_progress = load_config.use_tqdm_on_load
+        stock = copy.copy(load_config)
+        stock.load_format = "auto"
+        stock.model_loader_extra_config = {key: extra[key] for key in extra.keys() & STOCK_OPTIONS}
+        super().__init__(stock)
+        self._device: torch.device | None = None
+        self._workers = 1
+        self._pool: Pool | None = None
+        self._deferral: Deferral | None = None
+        self._unkept_promises: list[str] = []
+
+    def load_model(self, vllm_config: Any, model_config: Any, *rest: Any, **named: Any) -> Any:
+        parallel = vllm_config.parallel_config
+        self._device = torch.device(self.load_config.device or vllm_config.device_config.device)
+        self._workers = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+        try:
+            if self._options.prewarm:
+                self._prewarm(model_config, parallel.world_size)
+            return super().load_model(vllm_config, model_config, *rest, **named)
+        except BaseException:
+            self._retire_pool()
+            wait_for_teardown()
+            raise
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        is_starting, self._unkept_promises = self._device is not None, []
+        try:
+            with self._pooled(model, model_config):
+                super().load_weights(model, model_config)
+        finally:
+            self._device = None
+            self._retire_pool()
+            if not is_starting:
+                wait_for_teardown()
+
+    def track_weights_loading(self, *args: Any, **named: Any) -> None:
+        # First, since vLLM's own check can't name the file.
+        self._require_promised_weights()
+        super().track_weights_loading(*args, **named)
+
+    def _require_promised_weights(self) -> None:
+        if self._unkept_promises and self._deferral and not self._deferral.is_complete():
+            raise CcError(
+                f"weights are missing: {self._unkept_promises[0]}, which the index puts there "
+                f"({len(self._unkept_promises)} such in all). Download or copy it again."
+            )
+
+    def _prepare_weights(self, *args: Any, **named: Any) -> Any:
+        found = folder, files, is_safetensors, index = super()._prepare_weights(*args, **named)
+        if is_safetensors:
+            # A model that names its own files may want only some.
+            are_all = named.get("allow_patterns_overrides", args[-1] if args else None) is None
+            self._unkept_promises += checkpoint.check_shards(files, Path(folder, index), are_all)
+        elif self._deferral is not None:
+            _say_stock_loads("the checkpoint is not in safetensors format")
+            self._deferral.is_on = False
+        return found
+
+    def _prewarm(self, model_config: Any, ranks: int) -> None:
+        """The contexts are then made while vLLM builds the model."""
+        cache = self.load_config.download_dir
+        if size := checkpoint.size_on_disk(model_config.model, model_config.revision, cache):
+            try:
+                self._start_pool(self._device, size // ranks, still_to_allocate=size // ranks)
+            except DeviceError as error:
+                logger.debug("cc_pool could not start early: %s", error)
+
+    def _start_pool(self, where: torch.device, size: int, still_to_allocate: int = 0) -> Pool:
+        device = open_device(where)
+        cpus, free = len(os.sched_getaffinity(0)), device.free_bytes() - still_to_allocate
+        around = Surroundings(detect_cc().serialized, cpus, self._workers, free)
+        self._pool = Pool(device, size_pool(size, self._options, around))
+        return self._pool
+
+    def _retire_pool(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+            retired.append(self._pool)
+        self._pool = None
+
+    @contextmanager
+    def _pooled(self, model: Any, model_config: Any) -> Iterator[None]:
+        parameters = list(model.parameters())
+        try:
+            _require_plain_weights(parameters, model_config)
+            where = self._device or parameters[0].device
+            pool = self._pool or self._start_pool(where, sum(p.nbytes for p in parameters))
+            pool.wait_until_usable()
+        except DeviceError as error:
+            _say_stock_loads(str(error))
+            pool = None
+        if pool is None:
+            yield
+            return
+        weights = [parameter for parameter in parameters if pool.device.holds(parameter)]
+        started = time.perf_counter()
+        self.load_config.use_tqdm_on_load = False  # Our bar takes the place of stock's.
+        with _progress_bar(sum(w.nbytes for w in weights), self._shows_progress) as bar:
+            uploads = BulkUploads(pool, bar.update)
+            deferral = self._deferral = Deferral(weights, uploads)
+            try:
+                with deferral:
+                    yield
+                uploads.finish()
+                self._require_promised_weights()
+            finally:
+                uploads.abandon()
+                self._deferral = None
+        if deferral.is_on:
+            _log_usage(pool, deferral.bypassed, time.perf_counter() - started)
+
+
+def _require_plain_weights(parameters: list[torch.Tensor], model_config: Any) -> None:
+    if model_config.quantization == "torchao":
+        raise DeviceError("torchao's weights are not plain tensors")
+    if not parameters or any(p.is_meta or torch.nn.parameter.is_lazy(p) for p in parameters):
+        raise DeviceError("the weights get their memory, or are quantized, only as they load")
+
+
+def _say_stock_loads(reason: str) -> None:
+    logger.warning("cc_pool leaves this model to the stock loader: %s.", reason)
+
+
+def _progress_bar(total: int, wanted: bool) -> Any:
+    # As with vLLM's own bars, the newline keeps each update whole in a log.
+    layout = "{desc}: {percentage:3.0f}% {n_fmt}B of {total_fmt}B [{elapsed}, {rate_noinv_fmt}]\n"
+    options: dict[str, Any] = {
+        "total": total,
+        "unit": "B",
+        "unit_scale": True,
+        "mininterval": 1,
+        "smoothing": 0,
+    }
+    return tqdm(desc="cc_pool", bar_format=layout, disable=not enable_tqdm(wanted), **options)
+
+
+def _log_usage(pool: Pool, bypassed: int, seconds: float) -> None:
+    usage = pool.usage
+    logger.info(
+        "cc_pool carried %d bytes in %.2f s (%.2f GB/s), in %d crossings on %d context(s). Its "
+        "lanes spent %.2f s reading and %.2f s crossing. %d bytes took the stock route.",
+        *(usage.bytes, seconds, usage.bytes / seconds / 1e9, usage.crossings),
+        *(len(pool.contexts_used), usage.reading_s, usage.crossing_s, bypassed),
+    )

@@ -1,0 +1,1 @@
+"""KV offload, through the spec hook of vLLM's offloading connector."""

@@ -1,0 +1,67 @@
+"""Reads how the user set KV offload up, and writes the plan's choices into vLLM's arguments."""
+
+import copy
+from typing import Any
+
+from vllm import envs
+from vllm.config import KVTransferConfig
+
+from vllm_cc.engine import seams
+from vllm_cc.errors import CcError
+from vllm_cc.host.memory import available_memory
+from vllm_cc.policy import offload
+
+_CONNECTOR = "OffloadingConnector"
+
+
+def read_offload(args: Any, failure_policy: str | None) -> offload.Offload | None:
+    transfer = _transfer_config(args)
+    if args.kv_offloading_size is None:
+        offloads = transfer is not None and transfer.kv_connector == _CONNECTOR
+    elif not args.kv_offloading_size > 0:
+        raise CcError(f"--kv-offloading-size is in GiB, above 0, not {args.kv_offloading_size}")
+    else:
+        offloads = args.kv_offloading_backend == "native" and not envs.VLLM_USE_SIMPLE_KV_OFFLOAD
+    if not offloads:
+        return None
+    options = transfer.kv_connector_extra_config if transfer else {}
+    # The other value is the default, and shows no choice.
+    if transfer is not None and transfer.kv_load_failure_policy == "recompute":
+        failure_policy = "recompute"
+    moved = next((seam for seam in seams.IN_OFFLOAD if seam.misfit()), None)
+    return offload.Offload(
+        spec=options.get("spec_name", offload.CPU_SPEC),
+        store_threshold=options.get("store_threshold"),
+        failure_policy=failure_policy,
+        misfit=f"this vLLM has another {moved.name}" if moved else None,
+    )
+
+
+def changed_transfer_config(args: Any, changes: dict[str, Any]) -> Any:
+    transfer = copy.deepcopy(_transfer_config(args)) or KVTransferConfig()
+    for name, value in changes.items():
+        if name == offload.FAILURE_POLICY:
+            setattr(transfer, name, value)
+        else:
+            transfer.kv_connector_extra_config[name] = value
+    return transfer
+
+
+def require_room(vllm_config: Any, gpus_here: int) -> None:
+    """Before any rank has taken its share."""
+    transfer, parallel = vllm_config.kv_transfer_config, vllm_config.parallel_config
+    if transfer is None or transfer.kv_connector != _CONNECTOR:
+        return
+    options = transfer.kv_connector_extra_config
+    ranks = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+    if parallel.use_ray:
+        # vLLM then counts every rank as local.
+        ranks = min(ranks, gpus_here or ranks)
+    needed = float(options.get("cpu_bytes_to_use") or 0) * ranks / parallel.world_size
+    in_dev_shm = options.get("spec_name") != offload.OUR_SPEC
+    offload.require_room(needed, available_memory(shared=in_dev_shm))
+
+
+def _transfer_config(args: Any) -> Any:
+    given = args.kv_transfer_config
+    return KVTransferConfig(**given) if isinstance(given, dict) else given

@@ -1,0 +1,57 @@
+"""vLLM's CPU offloading spec, with our worker, and with skipped stores counted in bytes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.kv_offload.base import OffloadingCounterMetadata
+from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
+
+from vllm_cc.engine.offload.worker import BridgeWorker
+from vllm_cc.errors import CcError
+from vllm_cc.policy.offload import TIMEOUT_OPTION
+from vllm_cc.policy.settings import DEFAULT_DRAIN_TIMEOUT_S
+
+_SKIPPED_BYTES = "vllm_cc:kv_skipped_bytes"
+
+
+class BridgeOffloadingSpec(CPUOffloadingSpec):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        # That is for pinning in the background, and nothing is pinned here.
+        self.async_init = False
+        self._bridge_worker: BridgeWorker | None = None
+        if not self.num_chunks:
+            raise CcError(
+                f"the KV offload pool has {int(self.extra_config['cpu_bytes_to_use'])} bytes, and "
+                f"one block needs {self.kv_bytes_per_chunk}. Raise --kv-offloading-size."
+            )
+
+    @classmethod
+    def build_metric_definitions(cls, extra_config: dict[str, Any]) -> dict[str, Any]:
+        skipped = OffloadingCounterMetadata("KV bytes not stored, being under store_threshold.")
+        return super().build_metric_definitions(extra_config) | {_SKIPPED_BYTES: skipped}
+
+    def get_manager(self) -> Any:
+        manager = super().get_manager()
+        if "get_stats" not in vars(manager):
+            manager.get_stats = functools.partial(self._get_stats, manager.get_stats, manager)
+        return manager
+
+    def get_worker(self, kv_caches: Any) -> BridgeWorker:
+        if self._bridge_worker is None:
+            timeout_s = self.extra_config.get(TIMEOUT_OPTION, DEFAULT_DRAIN_TIMEOUT_S)
+            sizes = self.num_chunks, self.blocks_per_chunk
+            self._bridge_worker = BridgeWorker(kv_caches, *sizes, timeout_s)
+        return self._bridge_worker
+
+    def _uses_shared_region(self) -> bool:
+        """Stock's is a file in /dev/shm, which it registers with CUDA."""
+        return False
+
+    def _get_stats(self, original: Callable[[], Any], manager: Any) -> Any:
+        chunk_bytes = self.cpu_page_size_per_worker * self.config.parallel.world_size
+        skipped = manager.stores_skipped_in_current_batch * chunk_bytes
+        stats = original()
+        stats.increase_counter(_SKIPPED_BYTES, skipped)
+        return stats
