@@ -3,10 +3,12 @@
 import functools
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from vllm import envs
 
-from vllm_cc.engine import config, flags, seams, workers
+from vllm_cc.engine import config, crash_dump, flags, seams, shutdown, workers
 from vllm_cc.errors import CcError
 from vllm_cc.policy.settings import CPU_PREVIEW_VARIABLE, VARIABLES, read_settings
 
@@ -24,11 +26,27 @@ def install() -> None:
     seams.READ_FLAGS.wrap(flags.read_flags)
     seams.LOAD_YAML.wrap(flags.load_yaml)
     seams.MERGE_YAML.wrap(flags.merge_yaml)
-    seams.CREATE_CONFIG.wrap(config.create_config)
+    seams.CREATE_CONFIG.wrap(_create_config)
     seams.START_WORKER.wrap(workers.start_worker)
-    seams.START_EXECUTOR.wrap(workers.start_executor)
+    seams.START_EXECUTOR.wrap(_start_executor)
     # vLLM objects to a VLLM_ variable that it does not know. Only those in use are declared,
     # because each known one becomes part of the compile cache's key.
     for name in (*VARIABLES.values(), CPU_PREVIEW_VARIABLE):
         if name in os.environ:
             envs.environment_variables[name] = functools.partial(os.getenv, name)
+
+
+def _create_config(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    vllm_config = config.create_config(original, *args, **named)
+    if config.plan_of(vllm_config) is not None:
+        shutdown.install_in_parent()
+    return vllm_config
+
+
+def _start_executor(
+    original: Callable[..., None], executor: Any, vllm_config: Any, *args: Any, **named: Any
+) -> None:
+    if config.plan_of(vllm_config) is not None:
+        shutdown.install_in_engine()
+        crash_dump.install()
+    workers.start_executor(original, executor, vllm_config, *args, **named)

@@ -1,0 +1,122 @@
+"""SIGTERM ends a server with no SIGKILL, and leaves nothing behind."""
+
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import openai
+import psutil
+import pytest
+
+from tests.conftest import has_gpu
+from tests.engine import faults
+from tests.servers import START_TIMEOUT_S, launch
+
+PLAN = ("--cc-mode", "on", "--max-model-len", "4096")
+PATIENCE_S = 120
+# On a GPU, these tests start their servers on it.
+DEVICE = {"VLLM_CC_CPU": str(int(not has_gpu()))}
+
+
+def shared_memory_of(processes):
+    paths = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            paths |= {region.path for region in process.memory_maps()}
+    return {Path(path) for path in paths if path.startswith("/dev/shm/")}
+
+
+@contextmanager
+def ending_cleanly(folder, model, *flags, **environ):
+    """Call its `terminate` inside."""
+    server = launch(folder, *PLAN, *flags, model=model, **DEVICE, **environ)
+    shared = set()
+
+    def terminate():
+        shared.update(shared_memory_of(server.family()))
+        server.process.terminate()
+
+    server.terminate = terminate
+    try:
+        yield server
+        assert server.wait_until_gone(PATIENCE_S) == []
+        assert not server.was_killed(), server.output()
+        assert [path for path in shared if path.exists()] == []
+        assert server.gpu_memory_mib() is None
+    finally:
+        server.stop()
+
+
+def start_reply(server, max_tokens):
+    server.wait_until_healthy(time.monotonic() + START_TIMEOUT_S)
+    client = openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0)
+    options = {"stream": True, "extra_body": {"ignore_eos": True}, "temperature": 0}
+    chunks = client.completions.create(
+        model=server.model, prompt=[5, 6, 7], max_tokens=max_tokens, **options
+    )
+    next(chunks)
+    return chunks
+
+
+def finish_reason(chunks):
+    return [chunk.choices[0].finish_reason for chunk in chunks][-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("executor", ["uni", "mp"])
+@pytest.mark.parametrize("stage", ["load_model", "compile_or_warm_up_model"])
+def test_during_start_up(tmp_path, seeded_model, stage, executor):
+    faults.install(tmp_path)
+    environ = {"FAULT": f"slow {stage}", "PYTHONPATH": str(tmp_path)}
+    flags = ("--distributed-executor-backend", executor)
+    with ending_cleanly(tmp_path, seeded_model(), *flags, **environ) as server:
+        while f"held in {stage}" not in server.output():
+            assert server.process.poll() is None, server.output()
+            time.sleep(0.2)
+        server.terminate()
+
+
+@pytest.mark.slow
+def test_during_decode_again_and_again(tmp_path, seeded_model):
+    """With no timeout, a long one and a short one. A separate worker needs shared memory."""
+    for timeout, tokens, reason in ((0, 4000, "abort"), (100, 30, "length"), (1, 4000, "abort")):
+        flags = ("--distributed-executor-backend", "mp", f"--shutdown-timeout={timeout}")
+        with ending_cleanly(tmp_path, seeded_model(), *flags) as server:
+            chunks = start_reply(server, tokens)
+            assert shared_memory_of(server.family())
+            server.terminate()
+            assert finish_reason(chunks) == reason
+            assert server.process.wait(PATIENCE_S) == 0
+
+
+@pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview")
+def test_requests_get_the_timeout_and_the_engine_gets_longer(vllm_loaded, monkeypatch):
+    from vllm.v1.engine.core import EngineCoreProc, EngineShutdownState
+
+    from vllm_cc.engine import shutdown
+
+    clock, running = SimpleNamespace(now=0.0), ["a request"]
+    monkeypatch.setattr(shutdown, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    core = SimpleNamespace(
+        shutdown_state=EngineShutdownState.RUNNING,
+        vllm_config=SimpleNamespace(shutdown_timeout=10),
+        scheduler=SimpleNamespace(
+            get_num_unfinished_requests=running.__len__, finish_requests=lambda *_: running.clear()
+        ),
+        _send_abort_outputs=lambda aborted: None,
+        has_work=lambda: bool(running),
+    )
+
+    def goes_on_at(now):
+        clock.now = now
+        return shutdown._heed_shutdown(EngineCoreProc._handle_shutdown, core)
+
+    assert goes_on_at(0) and goes_on_at(100)
+    core.shutdown_state = EngineShutdownState.REQUESTED
+    assert [goes_on_at(now) for now in (100, 109, 111)] == [True, True, False]
+
+    waits = []
+    for timeout in (None, 0, 10):
+        shutdown._stop_engines(lambda procs, wait: waits.append(wait), [], timeout)
+    assert waits == [30, 30, 40]

@@ -1,0 +1,26 @@
+"""Keeps requests out of the log when a step fails.
+
+Stock's dump hides the prompt, but shows stop strings, bad words, schemas, choices, draft tokens
+and parts of images. A confidential server's log often leaves the VM.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm_cc.engine import seams
+
+
+@functools.cache
+def install() -> None:
+    seams.require([seams.DUMP_STEP])
+    seams.DUMP_STEP.wrap(_dump_counts)
+
+
+def _dump_counts(original: Callable[..., None], config: Any, step: Any, *rest: Any) -> None:
+    counts = {
+        "requests": len(step.num_scheduled_tokens),
+        "new_requests": len(step.scheduled_new_reqs),
+        "tokens": step.total_num_scheduled_tokens,
+    }
+    original(config, counts, *rest)
