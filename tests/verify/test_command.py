@@ -10,6 +10,7 @@ import time
 import psutil
 import pytest
 
+from benchmarks.shapes import write_shape
 from tests.engine import faults
 from tests.servers import preview_environment
 
@@ -36,6 +37,7 @@ def test_a_planted_fault_is_traced_to_its_switch(tmp_path, seeded_model):
     )
     serve = ["vllm", "serve", seeded_model(), "--config", "serve.yaml", "--cc-aware"]
     serve += ["--served-model-name", "ours", "--host", "localhost", "--max-model-len", 64]
+    serve += ["--kv-cache-memory-bytes", "64M"]
     environ = {"FAULT": "stale", "PYTHONPATH": str(tmp_path)}
     verify = start_verify(tmp_path, "--untrained", "--", *serve, **environ)
     status, printed, report = finish(verify, tmp_path)
@@ -49,8 +51,6 @@ def test_a_planted_fault_is_traced_to_its_switch(tmp_path, seeded_model):
 
 @pytest.mark.slow
 def test_a_model_that_answers_junk_proves_nothing(tmp_path):
-    from benchmarks.shapes import write_shape
-
     model = write_shape("draft", tmp_path)
     serve = [model, "--load-format", "dummy", "--max-model-len", 64]
     status, printed, report = finish(start_verify(tmp_path, "--json", "--", *serve), tmp_path)

@@ -26,6 +26,7 @@ def test_a_production_command_is_moved_to_plain_loopback(read, tmp_path):
     config.write_text(
         "model: org/llama\nuds: /run/vllm.sock\napi-key: [first, second]\ncc-aware: true\n"
         "cc-variant: [default, no-v1]\nssl-certfile: /etc/tls/crt\nenable-ssl-refresh: true\n"
+        "max-num-queued-reqs: 4\nmax-num-queued-tokens: 900\n"
     )
     theirs = read(
         *("--config", str(config), "--ssl_keyfile=/etc/tls/key", "--host", "0.0.0.0", "-tp", "2"),
@@ -33,7 +34,8 @@ def test_a_production_command_is_moved_to_plain_loopback(read, tmp_path):
     )
     assert theirs.api_key == "first"
     assert theirs.variant.switches == DEFAULT - {Switch.PACKED_UPLOADS}
-    words = Arm("gold").command("vllm", [*theirs.arguments(), "--host", "127.0.0.1"], tmp_path)
+    stock = Arm("gold")
+    words = stock.command("vllm", [*theirs.arguments(stock), "--host", "127.0.0.1"], tmp_path)
     assert read(*words[3:]).options == {
         "model": "org/llama",
         "api_key": ["first", "second"],
@@ -46,6 +48,21 @@ def test_a_production_command_is_moved_to_plain_loopback(read, tmp_path):
     }
     shown = str(public_options(theirs.options))
     assert not any(private in shown for private in ("first", "0.0.0.0", "/etc", "/run", "org"))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--load-format", "cc_pool", "--model-loader-extra-config", '{"contexts": 4}'],
+        ["--model_loader_extra_config.contexts", "4"],
+    ],
+)
+def test_our_loader_follows_its_switch(read, words):
+    theirs = read("model", *words)
+    for arm, expected in {"gold": None, "no-pool-loader": None, "default": {"contexts": 4}}.items():
+        options = read(*theirs.arguments(Arm(arm))).options
+        assert "load_format" not in options
+        assert options.get("model_loader_extra_config") == expected
 
 
 def test_the_operators_variables_count_too(monkeypatch):

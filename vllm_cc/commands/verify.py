@@ -20,6 +20,7 @@ from vllm_cc.harness.cases import MAX_CONCURRENCY, split_list
 from vllm_cc.harness.machine import on_cpu_preview
 from vllm_cc.policy.profile import load_profile
 from vllm_cc.policy.settings import as_text
+from vllm_cc.policy.switches import Switch
 from vllm_cc.verify import privacy
 from vllm_cc.verify.deployment import Deployment, without_command
 from vllm_cc.verify.display import show
@@ -143,6 +144,9 @@ def _verify(
             stock_is_forced=os.environ.get("VLLM_CONFIDENTIAL_COMPUTE") == "1",
         )
         exit_code = _EXIT_CODES[outcome.verdict]
+        loader_is_off = Switch.POOL_LOADER in outcome.culprits or outcome.flags == "--no-cc-aware"
+        if loader_is_off and deployment.names_our_loader:
+            outcome.notes.append("Also leave out --load-format and --model-loader-extra-config.")
     except KeyboardInterrupt:
         outcome.reasons.append("it was interrupted")
         exit_code = _INTERRUPTED

@@ -1,5 +1,6 @@
 """The operator's `vllm serve` command, and what verify changes in it."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from typing import Any
 from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import Arm
 from vllm_cc.harness.client import SERVED_NAME
+from vllm_cc.policy.pool import LOAD_FORMAT, STOCK_OPTIONS, are_pool_options
 from vllm_cc.policy.settings import VARIABLES, as_text
-from vllm_cc.policy.switches import Variant, parse_variant
+from vllm_cc.policy.switches import Switch, Variant, parse_variant
 
 _ONE_HOST = "it compares servers on one host. Run it there with a model that fits"
 _OWN_SERVER = "it needs one server that answers HTTP. Leave that flag out"
@@ -26,6 +28,9 @@ _UNSUPPORTED = {
 }
 # Emptied, so that each server speaks plain HTTP on loopback, and takes nobody's socket.
 _LISTENING = ("uds", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "grpc_port")
+# Emptied too, or the server would turn some of the questions away.
+_QUEUE_LIMITS = ("max_num_queued_reqs", "max_num_queued_tokens")
+_LOADER_OPTIONS = "--model-loader-extra-config"
 _KEPT_VARIABLES = (
     *(VARIABLES[key] for key in VARIABLES.keys() - {"aware", "mode", "variant"}),
     "VLLM_HOST_IP",
@@ -62,15 +67,38 @@ class Deployment:
     @property
     def variant(self) -> Variant:
         text = as_text(self.options.get("cc_variant") or os.environ.get(VARIABLES["variant"], ""))
-        return parse_variant(text) if text else Variant()
+        variant = parse_variant(text) if text else Variant()
+        if self.options.get("load_format") == LOAD_FORMAT:
+            return Variant(variant.switches | {Switch.POOL_LOADER}, variant.from_default)
+        return variant
 
-    def arguments(self) -> list[str]:
+    @property
+    def names_our_loader(self) -> bool:
+        """By its format, or by options that only it takes."""
+        if "load_format" in self.options:
+            return self.options["load_format"] == LOAD_FORMAT
+        options = self._loader_options
+        return are_pool_options(options) and not options.keys() <= set(STOCK_OPTIONS)
+
+    @property
+    def _loader_options(self) -> dict[str, Any]:
+        return self.options.get("model_loader_extra_config") or {}
+
+    def arguments(self, arm: Arm) -> list[str]:
         """In vLLM the last of a flag wins, over a --config file too."""
         # The counts of steps and of drafts are among the statistics.
         words = [word for word in self.words if word.replace("_", "-") != "--disable-log-stats"]
-        words += [f"{_flag(name)}=" for name in _LISTENING if name in self.options]
+        words += [f"{_flag(name)}=" for name in _LISTENING + _QUEUE_LIMITS if name in self.options]
         if "enable_ssl_refresh" in self.options:
             words.append("--no-enable-ssl-refresh")
+        if self.names_our_loader:
+            # It is left to its switch, so that stock is stock and the search can turn it off.
+            words.append("--load-format=auto")
+            if not (arm.is_ours and Switch.POOL_LOADER in parse_variant(arm.kind).switches):
+                kept = json.dumps(
+                    {k: v for k, v in self._loader_options.items() if k in STOCK_OPTIONS}
+                )
+                words = [*_without_dotted(words, _LOADER_OPTIONS), _LOADER_OPTIONS, kept]
         return [*words, "--served-model-name", SERVED_NAME]
 
 
@@ -83,6 +111,17 @@ def environment(arm: Arm) -> dict[str, str]:
     kept = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
     # The Rust frontend has none of our metrics.
     return defaults | arm.environment() | kept | {"VLLM_USE_RUST_FRONTEND": "0"}
+
+
+def _without_dotted(words: list[str], flag: str) -> list[str]:
+    """`--flag.key value` wins over `--flag`, wherever it stands."""
+    kept, rest = [], iter(words)
+    for word in rest:
+        if not word.replace("_", "-").startswith(flag + "."):
+            kept.append(word)
+        elif "=" not in word:
+            next(rest, None)
+    return kept
 
 
 def _flag(option: str) -> str:

@@ -82,7 +82,7 @@ class Bench:
     @contextmanager
     def _serving(self, trial: Trial, arm: Arm) -> Iterator[Server]:
         def command(listen: list[str]) -> list[str]:
-            words = ["serve", *self._deployment.arguments(), *listen]
+            words = ["serve", *self._deployment.arguments(arm), *listen]
             return arm.command(VLLM_MODULE, words, trial.log.with_suffix(".ledger"))
 
         began = time.monotonic()
