@@ -1,5 +1,7 @@
 """The package as users get it, serving from outside the checkout."""
 
+import json
+import os
 import shutil
 import site
 import subprocess
@@ -8,10 +10,9 @@ import venv
 import zipfile
 from pathlib import Path
 
-import openai
 import pytest
 
-from tests.servers import serving
+from tests.sandbox import confined
 
 ROOT = Path(__file__).parents[1]
 UV = shutil.which("uv", path=Path(sys.executable).parent)
@@ -36,19 +37,33 @@ def environment(tmp_path):
     return tmp_path / "env/bin"
 
 
-def test_installed_from_git_it_serves(environment, tmp_path, seeded_model):
-    python = environment / "python"
-    run(python, "-m", "pip", "install", "--no-deps", f"git+file://{ROOT}", cwd=tmp_path)
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_the_wheel_installs_offline_and_verifies_in_a_locked_down_container(
+    environment, tmp_path, seeded_model
+):
+    """A user with no name or capabilities, a read-only root, no network and no compiler."""
+    python, model = environment / "python", seeded_model()
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", f"git+file://{ROOT}", cwd=tmp_path)
+    [wheel] = tmp_path.glob("*.whl")
+    run(python, "-m", "pip", "install", "--no-index", "--no-deps", wheel, cwd=tmp_path)
     location = run(python, "-c", "import vllm_cc; print(vllm_cc.__file__)", cwd=tmp_path)
     assert location.startswith(str(tmp_path / "env"))
-    vllm = (python, "-m", "vllm.entrypoints.cli.main")
-    with serving(
-        tmp_path, "--cc-aware", "--cc-mode", "on", model=seeded_model(), vllm=vllm
-    ) as server:
-        client = openai.OpenAI(base_url=server.url + "/v1", api_key="none")
-        reply = client.completions.create(model=server.model, prompt=[5, 6, 7], max_tokens=3)
-        assert reply.usage.completion_tokens == 3
-        assert any(sample.name == "vllm_cc:info" for sample in server.metrics())
+
+    (environment / "lscpu").symlink_to(shutil.which("lscpu"))  # vLLM's CPU worker runs it.
+    variables = ["HOME=/tmp", "USER=vllm", f"PATH={environment}", "OMP_NUM_THREADS=1"]
+    command = ["env", "-i", *variables, "VLLM_CC_CPU=1", "VLLM_API_KEY=hush-4417", "vllm-cc"]
+    command += ["verify", "--json", "--untrained", "-o", "/tmp/report.json", "--", model]
+    command += ["--kv-cache-memory-bytes", "64M"]
+    run("chmod", "-R", "a+rX", tmp_path, model)
+    command = confined(command, [sys.base_prefix, sys.prefix, tmp_path, model])
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["verdict"] == "pass" and report["doctor"]["can_serve"]
+    assert report["answers"]["cc_aware"]["tokens_compared"] > 0
+    [speed] = report["speed"]
+    assert speed["vs_stock"] > 0 < speed["cc_aware"]["own_downloads_per_step"][0]
+    assert all(server["start_s"] > 0 for server in report["servers"])
 
 
 @pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
