@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import time
@@ -40,7 +41,8 @@ class Child:
     def last_words(self, lines: int = 12) -> str:
         """Its error lines if there are any, since a server's last lines only point at them."""
         output = self.output().splitlines()
-        errors = [line for line in output if "Error: " in line or "error: " in line]
+        errors = [line for line in output if re.search("[Ee]rror: ", line)]
+        errors = [line for line in errors if " WARNING " not in line]
         return "\n".join(line[:400] for line in (errors or output)[-lines:])
 
     def family(self) -> list[psutil.Process]:

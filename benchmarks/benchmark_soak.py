@@ -1,0 +1,190 @@
+"""Keeps one `vllm serve --cc-aware` under rough traffic, and checks that nothing grows or drifts.
+
+Arguments after `--` go to `vllm serve`. It exits with 1 if a target is missed.
+"""
+
+import argparse
+import asyncio
+import dataclasses
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.results_file import RESULTS_DIR, write_results
+from benchmarks.shapes import SHAPES, write_shape
+from benchmarks.soak.traffic import Scale, Traffic
+from benchmarks.soak.usage import Reading, growth, read_usage
+from vllm_cc.commands.options import seconds
+from vllm_cc.errors import CcError
+from vllm_cc.harness.arms import Arm
+from vllm_cc.harness.client import SERVED_NAME, open_session
+from vllm_cc.harness.machine import describe_device, on_cpu_preview, read_profiles
+from vllm_cc.harness.server import VLLM_MODULE, Server
+
+ON_GPU = Scale(32, 2048, 512, 8192, longest_reply=128, canaries=8, idle_s=2)
+ON_CPU_PREVIEW = Scale(4, 256, 96, 288, longest_reply=6, canaries=4, idle_s=1)
+# The most that each may be.
+TARGETS = {
+    "wrong_canaries": 0,
+    "short_replies": 0,
+    "rss_growth": 0.02,
+    "gpu_memory_growth": 0.02,
+    "thread_growth": 2,
+    "descriptor_growth": 2,
+    "processes_left": 0,
+    "forced_kills": 0,
+}
+_BLOCK_SIZE = 32
+_STOP_PATIENCE_S = 60
+
+
+def parse_arguments(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="benchmarks.benchmark_soak", description=__doc__)
+    add = parser.add_argument
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--model", help="a hub name or a folder")
+    small = [name for name in SHAPES if name.startswith("tiny")]
+    model.add_argument("--shape", choices=small, default="tiny", help="seeded (default: tiny)")
+    add("--arm", default="cc-aware", help="as in benchmark_serving, such as cc-aware@h200")
+    add("--steps", type=int, default=50_000, help="run at least this many (default: %(default)s)")
+    add("--cpus", type=int, default=7, help="the server gets this many (default: %(default)s)")
+    add("--timeout", type=seconds, default=900, help="seconds for a start or a request")
+    add("--output", type=Path, default=RESULTS_DIR / "soak.json")
+    add("--logs", type=Path, help="keep the server's log in this folder")
+    split = words.index("--") if "--" in words else len(words)
+    args = parser.parse_args(words[:split])
+    args.serve_arguments = words[split + 1 :]
+    if args.steps < 1 or args.cpus < 1:
+        parser.error("--steps and --cpus must be 1 or more")
+    return args
+
+
+class Soak:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args, self._arm = args, Arm.parse(args.arm)
+        self._scale = ON_CPU_PREVIEW if on_cpu_preview() else ON_GPU
+        self._cpus = sorted(os.sched_getaffinity(0))[: args.cpus]
+        self._hardware = describe_device() | {"server_cpus": len(self._cpus)}
+        self._profiles = read_profiles([self._arm])
+        self._readings: list[Reading] = []
+        self._counts: dict[str, int] = {}
+        self._failure: str | None = None
+
+    def run(self) -> bool:
+        with tempfile.TemporaryDirectory() as scratch:
+            server = self._start(Path(scratch))
+            try:
+                server.wait_until_healthy(time.monotonic() + self._args.timeout)
+                server.plan(expected=self._arm.is_ours)
+                try:
+                    asyncio.run(self._soak(server))
+                except (CcError, OSError) as error:
+                    self._failure = "the server failed, or a request did"
+                    print(f"{error}\n{server.last_words()}", file=sys.stderr)
+                self._counts |= _stop(server)
+            finally:
+                server.stop(_STOP_PATIENCE_S)
+        headline = self._save()
+        print("\n".join(f"{name:20}{value:>12,}" for name, value in headline.items()))
+        misses = missed_targets(headline) + [self._failure] * bool(self._failure)
+        print("".join(f"MISSED: {miss}\n" for miss in misses) + f"Wrote {self._args.output}")
+        return not misses
+
+    def _start(self, scratch: Path) -> Server:
+        args, scale, logs = self._args, self._scale, self._args.logs or scratch
+        logs.mkdir(parents=True, exist_ok=True)
+        flags = {
+            "--served-model-name": SERVED_NAME,
+            "--max-num-seqs": scale.max_num_seqs,
+            "--max-model-len": scale.max_model_len,
+            "--max-num-batched-tokens": scale.max_num_batched_tokens,
+            "--block-size": _BLOCK_SIZE,
+            "--num-gpu-blocks-override": scale.kv_cache_tokens // _BLOCK_SIZE + 1,
+        }
+        words = ["serve", args.model or str(write_shape(args.shape, scratch, seeded=True))]
+        words += [f"{flag}={value}" for flag, value in flags.items()]
+        words += ["--disable-uvicorn-access-log", *args.serve_arguments]
+        pinned = ["taskset", "--cpu-list", ",".join(map(str, self._cpus))]
+        environ = self._arm.environment() | {"VLLM_API_KEY": ""}
+        if not on_cpu_preview():
+            # Otherwise a canary's tokens would rightly depend on what it is batched with.
+            environ["VLLM_BATCH_INVARIANT"] = "1"
+
+        def command(listen: list[str]) -> list[str]:
+            return pinned + self._arm.command(VLLM_MODULE, words + listen, logs / "soak.ledger")
+
+        return Server(command, environ, logs / "soak.log")
+
+    async def _soak(self, server: Server) -> None:
+        began = time.monotonic()
+        async with open_session(server.url, None, self._args.timeout) as session:
+            traffic = Traffic(session, self._scale)
+            await traffic.learn_canaries()
+            while not self._readings or self._readings[-1]["steps"] < self._args.steps:
+                await traffic.cycle()
+                reading = read_usage(server) | {"seconds": round(time.monotonic() - began)}
+                if not reading["steps"]:
+                    raise CcError("the server counts no steps: leave out --disable-log-stats")
+                self._readings.append(reading)
+                self._counts = dict(traffic.counts)
+                self._save()
+                print(
+                    "{seconds} s, {steps:,} steps: {rss_mib:,.0f} MiB, {threads} threads, {fds} "
+                    "descriptors, {wrong_canaries} wrong canaries".format(
+                        **reading, **self._counts
+                    ),
+                    flush=True,
+                )
+
+    def _save(self) -> dict[str, Any]:
+        last = self._readings[-1] if self._readings else {}
+        headline = {name: last.get(name, 0) for name in ("steps", "preemptions")}
+        headline |= self._counts | growth(self._readings)
+        write_results(
+            self._args.output,
+            headline,
+            self._hardware,
+            arm=str(self._arm),
+            profiles=self._profiles,
+            scale=dataclasses.asdict(self._scale),
+            failure=self._failure,
+            rounds=self._readings,
+        )
+        return headline
+
+
+def _stop(server: Server) -> dict[str, int]:
+    server.process.terminate()
+    left = server.wait_until_gone(_STOP_PATIENCE_S)
+    return {"processes_left": len(left), "forced_kills": int(server.was_killed())}
+
+
+def missed_targets(headline: dict[str, Any]) -> list[str]:
+    misses = [
+        f"{name} is {headline[name]}, over {most}"
+        for name, most in TARGETS.items()
+        if headline.get(name, 0) > most
+    ]
+    return misses + ["too few cycles to tell whether memory grows"] * ("rss_growth" not in headline)
+
+
+def main() -> int:
+    args = parse_arguments(sys.argv[1:])
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.default_int_handler)
+    try:
+        return 0 if Soak(args).run() else 1
+    except CcError as error:
+        print(f"benchmark_soak: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted. The finished cycles are kept.", file=sys.stderr)
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())
