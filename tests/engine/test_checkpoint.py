@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save
 
-from vllm_cc.engine.loader.checkpoint import check_shards, size_on_disk
+from vllm_cc.engine.loader.checkpoint import check_shards, require_needed, size_on_disk
 from vllm_cc.errors import CcError
 
 WHOLE = save({"a": torch.ones(40), "b": torch.ones(9)})
@@ -55,11 +55,19 @@ def test_a_missing_shard_is_found_without_an_index(tmp_path, numbers, missing):
     for name in names:
         (tmp_path / name).write_bytes(WHOLE)
     if missing is None:
-        assert check(tmp_path, *names) == []
+        assert check(tmp_path, *names) == {}
         assert size_on_disk(str(tmp_path), None, None) == 3 * len(WHOLE)
     else:
         with pytest.raises(CcError, match=f"model-0000{missing}-of-00003.safetensors is missing"):
             check(tmp_path, *names)
+
+
+def test_a_stale_index_matters_only_where_the_model_has_a_gap(tmp_path):
+    lacking = {"model.layers.61.mtp.weight": tmp_path, "lm_head.weight": tmp_path}
+    require_needed(lacking, ["model.layers.3.attn.k_scale"])
+    for gap in ("decoder.layers.61.fused.weight", "output.weight"):
+        with pytest.raises(CcError, match=f"{tmp_path} lacks"):
+            require_needed(lacking, [gap])
 
 
 @pytest.mark.parametrize("model", ["nobody/not-downloaded", "/no/such/folder", "s3://bucket/model"])

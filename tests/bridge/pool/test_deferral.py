@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.bridge.pool.slow_device import SLOT, SlowDevice, pooled
 from vllm_cc.bridge.pool.device import DeviceError
@@ -99,6 +100,23 @@ def test_small_tensors_travel_together():
             scales[expert] = torch.tensor(expert + 0.5)
     assert scales.tolist() == [expert + 0.5 for expert in range(200)]
     assert deferral.pool.usage.crossings == 1
+
+
+def test_halves_that_interleave_travel_together_too():
+    source, experts = torch.randn(8, 4, 16), torch.zeros(8, 4, 16)
+    with pooled([experts]) as deferral:
+        for expert, half in itertools.product(range(8), (slice(0, 8), slice(8, 16))):
+            experts[expert, :, half].copy_(source[expert, :, half])
+    assert torch.equal(experts, source) and deferral.pool.usage.crossings == 1
+
+
+def test_a_weight_that_the_model_repacks_is_freed():
+    weights = [torch.zeros(8)]
+    memory = StorageWeakRef(weights[0].untyped_storage())
+    with pooled(weights):
+        weights[0].copy_(torch.ones(8))
+        repacked = weights.pop().flip(0)
+        assert memory.expired() and repacked.all()
 
 
 def test_only_the_ranks_slice_crosses():

@@ -10,6 +10,7 @@ from types import GetSetDescriptorType
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from vllm_cc.bridge.pool.batches import Span, can_stage
@@ -30,15 +31,19 @@ class Deferral(TorchFunctionMode):
         # Bytes that torch copied into the weights, as under the stock loader.
         self.bypassed = 0
         self._uploads = uploads
-        # Held, so that no other tensor can take the address of one that the model replaces.
-        self._storages = {s.data_ptr(): s for s in (w.untyped_storage() for w in weights)}
-        self._unwritten = {address: s.nbytes() for address, s in self._storages.items()}
+        storages = {s.data_ptr(): s for s in (weight.untyped_storage() for weight in weights)}
+        # Weak, since some models free a weight once they have repacked it.
+        self._storages = {address: StorageWeakRef(s) for address, s in storages.items()}
+        self._unwritten = {address: s.nbytes() for address, s in storages.items()}
         # Under CC, stock vLLM has put its own function in the place of the first.
         self._copies = (torch.Tensor.copy_, torch._C.TensorBase.copy_)
 
-    def is_complete(self) -> bool:
-        """False if some weight is known not to have been written in full."""
-        return all(size <= 0 for size in self._unwritten.values())
+    def is_whole(self, weight: torch.Tensor) -> bool:
+        """False if it is known not to have been written in full."""
+        # Or this look would itself count as a use.
+        with torch._C.DisableTorchFunction():
+            storage = weight.untyped_storage().data_ptr()
+        return not self._is_weight(storage) or self._unwritten[storage] <= 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -61,7 +66,7 @@ class Deferral(TorchFunctionMode):
         if not (_is_plain(target) and _is_plain(source) and source.is_cpu):
             return False
         storage = target.untyped_storage().data_ptr()
-        if storage not in self._storages or source.untyped_storage().data_ptr() in self._storages:
+        if not self._is_weight(storage) or self._is_weight(source.untyped_storage().data_ptr()):
             return False
         if not (
             self.is_on
@@ -87,9 +92,12 @@ class Deferral(TorchFunctionMode):
             return True
         span = Span.of(tensor)
         self._uploads.wait_for(span)
-        if span.storage in self._unwritten:
+        if is_weight := self._is_weight(span.storage):
             self._unwritten[span.storage] -= tensor.nbytes
-        return span.storage in self._unwritten
+        return is_weight
+
+    def _is_weight(self, storage: int) -> bool:
+        return storage in self._storages and not self._storages[storage].expired()
 
 
 def _is_harmless(func: Callable[..., Any], name: str, args: Any) -> bool:

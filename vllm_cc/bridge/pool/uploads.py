@@ -26,8 +26,10 @@ class BulkUploads:
         self._engine_may_be_busy = True
 
     def add(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        self.wait_for(Span.of(target))
         for part, source_part in split(target, source, self._pool.size.slot_bytes):
+            # A part with gaps is written as its batch retires, so after all earlier ones anyway.
+            if part.is_contiguous():
+                self.wait_for(Span.of(part))
             if not self._open.has_room_for(part.nbytes):
                 self._send()
             landing = part

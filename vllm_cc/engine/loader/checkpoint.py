@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,17 +29,29 @@ def size_on_disk(model: str, revision: str | None, cache: str | None) -> int:
     return 0
 
 
-def check_shards(files: Sequence[str], index: Path, are_all: bool) -> list[str]:
-    """Returns what the index promises and the files lack, which the model may not need."""
+def check_shards(files: Sequence[str], index: Path, are_all: bool) -> dict[str, Path]:
+    """Returns the tensors that the index promises and their files lack. They may not be needed."""
     paths = [Path(file) for file in files]
     names = {name for path in paths for name in _read_names(path)}
     if not are_all:
-        return []
+        return {}
     if not index.is_file():
         _require_every_number(paths)
-        return []
+        return {}
     promised = json.loads(index.read_bytes())["weight_map"]
-    return [f"{index.parent / file} lacks {n}" for n, file in promised.items() if n not in names]
+    return {name: index.parent / file for name, file in promised.items() if name not in names}
+
+
+def require_needed(lacking: Mapping[str, Path], unwritten: Iterable[str]) -> None:
+    """Models rename their weights, so a tensor counts as needed if its layer has a gap."""
+    layers = set(map(_layer_of, unwritten))
+    for name, file in lacking.items():
+        if _layer_of(name) in layers:
+            raise CcError(f"{file} lacks {name}, which the index puts there. {_COPY_AGAIN}")
+
+
+def _layer_of(name: str) -> str | None:
+    return next((part for part in name.split(".") if part.isdecimal()), None)
 
 
 def _read_names(path: Path) -> list[str]:

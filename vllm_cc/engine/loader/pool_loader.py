@@ -19,7 +19,6 @@ from vllm_cc.bridge.pool.device import DeviceError, open_device
 from vllm_cc.bridge.pool.pool import Pool
 from vllm_cc.bridge.pool.uploads import BulkUploads
 from vllm_cc.engine.loader import checkpoint
-from vllm_cc.errors import CcError
 from vllm_cc.host.cc import detect_cc
 from vllm_cc.policy.pool import STOCK_OPTIONS, Surroundings, read_options, size_pool
 
@@ -41,7 +40,7 @@ class PoolLoader(DefaultModelLoader):
     def __init__(self, load_config: Any) -> None:
         extra = load_config.model_loader_extra_config
         self._options = read_options(extra)
-        self._shows_progress = load_config.use_tqdm_on_load
+        self._shared_config = load_config
         stock = copy.copy(load_config)
         stock.load_format = "auto"
         stock.model_loader_extra_config = {key: extra[key] for key in extra.keys() & STOCK_OPTIONS}
@@ -50,23 +49,32 @@ class PoolLoader(DefaultModelLoader):
         self._workers = 1
         self._pool: Pool | None = None
         self._deferral: Deferral | None = None
-        self._unkept_promises: list[str] = []
+        self._lacking: dict[str, Path] = {}
 
     def load_model(self, vllm_config: Any, model_config: Any, *rest: Any, **named: Any) -> Any:
         parallel = vllm_config.parallel_config
         self._device = torch.device(self.load_config.device or vllm_config.device_config.device)
         self._workers = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+        # Some models build a default loader from that config, and it refuses our options.
+        shared, options = self._shared_config, self._shared_config.model_loader_extra_config
+        shared.model_loader_extra_config = self.load_config.model_loader_extra_config
         try:
-            if self._options.prewarm:
-                self._prewarm(model_config, parallel.world_size)
+            # A draft may be one layer of its target's checkpoint.
+            if self._options.prewarm and model_config.runner_type != "draft":
+                ranks = (
+                    parallel.world_size_across_dp if model_config.is_moe else parallel.world_size
+                )
+                self._prewarm(model_config, ranks)
             return super().load_model(vllm_config, model_config, *rest, **named)
         except BaseException:
             self._retire_pool()
             wait_for_teardown()
             raise
+        finally:
+            shared.model_loader_extra_config = options
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        is_starting, self._unkept_promises = self._device is not None, []
+        is_starting, self._lacking = self._device is not None, {}
         try:
             with self._pooled(model, model_config):
                 super().load_weights(model, model_config)
@@ -76,24 +84,22 @@ class PoolLoader(DefaultModelLoader):
             if not is_starting:
                 wait_for_teardown()
 
-    def track_weights_loading(self, *args: Any, **named: Any) -> None:
+    def track_weights_loading(self, model: Any, *args: Any, **named: Any) -> None:
         # First, since vLLM's own check can't name the file.
-        self._require_promised_weights()
-        super().track_weights_loading(*args, **named)
+        self._require_promised_weights(model)
+        super().track_weights_loading(model, *args, **named)
 
-    def _require_promised_weights(self) -> None:
-        if self._unkept_promises and self._deferral and not self._deferral.is_complete():
-            raise CcError(
-                f"weights are missing: {self._unkept_promises[0]}, which the index puts there "
-                f"({len(self._unkept_promises)} such in all). Download or copy it again."
-            )
+    def _require_promised_weights(self, model: Any) -> None:
+        if self._lacking and (deferral := self._deferral):
+            unwritten = [n for n, p in model.named_parameters() if not deferral.is_whole(p)]
+            checkpoint.require_needed(self._lacking, unwritten)
 
     def _prepare_weights(self, *args: Any, **named: Any) -> Any:
         found = folder, files, is_safetensors, index = super()._prepare_weights(*args, **named)
         if is_safetensors:
             # A model that names its own files may want only some.
             are_all = named.get("allow_patterns_overrides", args[-1] if args else None) is None
-            self._unkept_promises += checkpoint.check_shards(files, Path(folder, index), are_all)
+            self._lacking |= checkpoint.check_shards(files, Path(folder, index), are_all)
         elif self._deferral is not None:
             _say_stock_loads("the checkpoint is not in safetensors format")
             self._deferral.is_on = False
@@ -123,11 +129,11 @@ class PoolLoader(DefaultModelLoader):
 
     @contextmanager
     def _pooled(self, model: Any, model_config: Any) -> Iterator[None]:
-        parameters = list(model.parameters())
+        # No list of the weights may outlive a call here: the model must be able to free them.
         try:
-            _require_plain_weights(parameters, model_config)
-            where = self._device or parameters[0].device
-            pool = self._pool or self._start_pool(where, sum(p.nbytes for p in parameters))
+            _require_plain_weights(list(model.parameters()), model_config)
+            where = self._device or next(model.parameters()).device
+            pool = self._pool or self._start_pool(where, sum(p.nbytes for p in model.parameters()))
             pool.wait_until_usable()
         except DeviceError as error:
             _say_stock_loads(str(error))
@@ -135,17 +141,21 @@ class PoolLoader(DefaultModelLoader):
         if pool is None:
             yield
             return
-        weights = [parameter for parameter in parameters if pool.device.holds(parameter)]
-        started = time.perf_counter()
+
+        def weights() -> Iterator[torch.Tensor]:
+            on_device = (p for p in model.parameters() if p.device.type == where.type)
+            return filter(pool.device.holds, on_device)
+
+        started, total = time.perf_counter(), sum(weight.nbytes for weight in weights())
         self.load_config.use_tqdm_on_load = False  # Our bar takes the place of stock's.
-        with _progress_bar(sum(w.nbytes for w in weights), self._shows_progress) as bar:
+        with _progress_bar(total, self._shared_config.use_tqdm_on_load) as bar:
             uploads = BulkUploads(pool, bar.update)
-            deferral = self._deferral = Deferral(weights, uploads)
+            deferral = self._deferral = Deferral(weights(), uploads)
             try:
                 with deferral:
                     yield
                 uploads.finish()
-                self._require_promised_weights()
+                self._require_promised_weights(model)
             finally:
                 uploads.abandon()
                 self._deferral = None
