@@ -4,6 +4,8 @@ import os
 import time
 from pathlib import Path
 
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
 from vllm_cc.bridge.kv.lane import Lane
 
 ORDERS = Path(os.environ["KV_FAULT"])
@@ -34,3 +36,5 @@ def break_on_order(name):
 
 break_on_order("restore")
 break_on_order("store")
+# As for a Mamba hybrid, new blocks are zeroed. It takes effect where this is the engine's process.
+KVCacheConfig.has_mixed_precision_kv_cache = True

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import threading
 import time
 from pathlib import Path
 
@@ -22,6 +23,7 @@ SETUPS = {
     "plain": ("tiny", 7, []),
     "hybrid": ("tiny-windowed", 12, ["--max-num-batched-tokens", "64"]),
     "two ranks": ("tiny", 7, ["-tp", "2"]),
+    "uneven stages": ("tiny", 7, ["-pp", "2"]),
     "chunks": ("tiny", 7, ["--kv-transfer-config.kv_connector_extra_config.blocks_per_chunk", "2"]),
 }
 
@@ -93,7 +95,7 @@ def wait_for(condition):
 )
 def running(request, seeded_model, tmp_path_factory):
     shape, blocks, flags = SETUPS[request.param]
-    if has_gpu() and "-tp" in flags:
+    if has_gpu() and {"-tp", "-pp"} & set(flags):
         pytest.skip("needs the CPU preview, or two GPUs")
     folder = tmp_path_factory.mktemp("offload")
     (orders := folder / "orders").write_text("")
@@ -102,6 +104,7 @@ def running(request, seeded_model, tmp_path_factory):
     flags += ["--kv-cache-memory-bytes", str(64 << 20), "--gpu-memory-utilization", "0.05"]
     flags += ["--worker-extension-cls", "tests.engine.kv_faults.Faults"]
     environ = {"KV_FAULT": str(orders), "PYTHONPATH": str(Path(__file__).parents[2])}
+    environ |= {"VLLM_PP_LAYER_PARTITION": "1,3"} if "-pp" in flags else {}
     if has_gpu():
         environ |= {"VLLM_CC_CPU": "0", "VLLM_BATCH_INVARIANT": "1"}
     with serving(folder, *flags, model=seeded_model(shape), **environ) as server:
@@ -172,6 +175,17 @@ def test_a_failed_store_is_never_restored(engine):
     assert_same_but_for_rounding(engine.ask(prompt), on_a_hit)
     moved = engine.changes_since(before)
     assert "failed" in moved and "restored" not in moved
+
+
+def test_a_block_is_stored_before_its_next_owner_zeroes_it(engine):
+    engine.orders.write_text("hold store")
+    engine.ask(prompt := new_prompt())
+    on_a_hit = engine.ask(prompt)
+    threading.Timer(1.5, engine.orders.write_text, [""]).start()
+    engine.evict()
+    before = engine.counts()
+    assert engine.ask(prompt) == on_a_hit
+    assert "restored" in engine.changes_since(before)
 
 
 def test_an_abort_during_a_restore_harms_nobody(engine):

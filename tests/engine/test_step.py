@@ -18,7 +18,8 @@ def test_a_subclass_may_call_the_runner_by_position_or_by_name(vllm_loaded, name
 
     signature, calls = inspect.signature(getattr(GPUModelRunner, name)), []
     runner = SimpleNamespace(**dict.fromkeys(WRAPPED, lambda *a, **k: calls.append((a, k))))
-    Step(runner, SimpleNamespace(drain=None, uploader=None, switches=set(), steps=0))
+    plan = SimpleNamespace(offload={})
+    Step(runner, SimpleNamespace(plan=plan, drain=None, uploader=None, switches=set(), steps=0))
     names = [p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
     getattr(runner, name)(*names[:by_position], **{n: n for n in names[by_position:]})
     [(args, named)] = calls

@@ -286,7 +286,21 @@ IN_LOADER = (FIND_WEIGHTS, PROFILE_MEMORY, CAPTURE_GRAPHS)
 
 _OFFLOAD = "vllm.v1.kv_offload."
 _PACKED_BLOCKS = "a CPU offloading worker that packs blocks, and registers no memory"
+OFFLOAD_CONFIG = Seam(
+    "vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector:build_offloading_config",
+    "size the pool alike on every pipeline stage, and the tracker by the GPU's cache",
+    "a CPU offloading spec that does both",
+    "vllm_config kv_cache_config",
+)
 IN_OFFLOAD = (
+    OFFLOAD_CONFIG,
+    Seam(
+        _RUNNER + "GPUModelRunner.update_requests",
+        "finish the stores of the blocks that it overwrites",
+        "a flush of pending stores before new blocks are zeroed",
+        "self scheduler_output",
+        "new_block_ids_to_zero kv_cache_block_copies",
+    ),
     Seam(
         _OFFLOAD + "base:OffloadingWorker.submit_store",
         "our worker takes its place",

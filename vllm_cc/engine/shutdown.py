@@ -67,4 +67,12 @@ def _heed_shutdown(original: Callable[[Any], bool], core: Any) -> bool:
         now = time.monotonic()
         if now > vars(core).setdefault(_DEADLINE_ATTRIBUTE, now + config.shutdown_timeout):
             config.shutdown_timeout, core.shutdown_state = 0, type(state).REQUESTED
-    return original(core)
+    return original(core) and not _only_moves_kv(core)
+
+
+def _only_moves_kv(core: Any) -> bool:
+    """Once every request has been aborted, nobody needs the transfers that are under way."""
+    has_aborted = core.shutdown_state.name != "RUNNING" and not core.vllm_config.shutdown_timeout
+    if not has_aborted or core.engines_running or (connector := core.scheduler.connector) is None:
+        return False
+    return bool(connector.has_pending_push_work())

@@ -11,6 +11,7 @@ from vllm_cc import __version__
 from vllm_cc.engine import loader, multicast, preflight, roll_call, seams
 from vllm_cc.engine.config import PLAN_KEY, UNPLANNED_VARIABLE, apply_variables, plan_of
 from vllm_cc.engine.metrics import REPORT_METHOD
+from vllm_cc.engine.offload import repairs as offload_repairs
 from vllm_cc.engine.offload import setup as offload
 from vllm_cc.errors import CcError
 from vllm_cc.host.cc import CcMode
@@ -46,6 +47,7 @@ def _start_planned(original: Callable[..., None], wrapper: Any, plan: Plan) -> N
         agreement.require_same_side(who, machine.cc, CcMode(plan.mode))
     host = preflight.await_worker_host(machine, wrapper, plan, who)
     offload.require_room(wrapper.vllm_config, len(machine.gpus or ()))
+    offload_repairs.install(plan)
     apply_variables(plan)
     _forget_stock_detection()
     seams.require(seams.IN_WORKER + seams.WITH_PEERS)
@@ -83,6 +85,7 @@ def start_executor(original: Callable[..., None], executor: Any, *args: Any, **n
     # With --nnodes, only the first node has a queue to the workers, and it asks those of all.
     if plan is None or getattr(executor, "rpc_broadcast_mq", True) is None:
         return
+    offload_repairs.install(plan)  # For the scheduler, which is in this process.
     try:
         reports = executor.collective_rpc(_report_if_any(REPORT_METHOD))
         _confirm(plan, reports)

@@ -51,6 +51,9 @@ def random_cache(*shape):
 CACHES = {
     "layer by layer": lambda: list(random_cache(4, BLOCKS, PAGE)),
     "block by block": lambda: list(random_cache(BLOCKS, 4, PAGE).unbind(1)),
+    "a storage a layer": lambda: [
+        torch.from_numpy(a) for a in random_cache(4, BLOCKS, PAGE).numpy()
+    ],
     "padded pages": lambda: list(random_cache(3, BLOCKS, PAGE)[..., :38]),
     "odd sizes, apart": lambda: [random_cache(BLOCKS, size) for size in (7, 64, 64, 33)],
     "uneven and unordered": lambda: itemgetter(7, 0, 1, 2, 5)(random_cache(9, BLOCKS, 8)),
@@ -93,6 +96,14 @@ def test_blocks_come_back_where_they_are_asked_for_and_no_others_change(kind, se
                 (2, True, size),
             ]
     assert max(sizes) <= 1024 + lane._HEAD_BYTES
+
+
+@pytest.mark.parametrize("kind", list(CACHES)[:4])
+def test_evenly_spaced_layers_take_one_kernel(kind):
+    layout = Layout(CACHES[kind]())
+    with torch.profiler.profile() as profile:
+        layout.unpack(torch.arange(2), torch.zeros(2, layout.block_bytes, dtype=torch.uint8))
+    assert [event.name for event in profile.events()].count("aten::index_copy_") == 1
 
 
 def test_a_restore_crosses_once_a_slice_and_not_once_a_page():

@@ -12,9 +12,10 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Layout:
     def __init__(self, layers: Sequence[torch.Tensor]) -> None:
         """Each layer is bytes, of shape [blocks, page]."""
-        self._first = layers[0]
+        # Kept, since the families' views own no memory.
+        self._layers, self._first = layers, layers[0]
         self.block_bytes = sum(layer.shape[1] for layer in layers)
-        sizes = [n for t in layers for n in (t.shape[1], t.stride(0), t.storage_offset())]
+        sizes = [n for t in layers for n in (t.shape[1], t.stride(0), t.data_ptr())]
         self._word = _WORDS[math.gcd(8, *sizes)]
         # One kernel serves each family, and usually all layers are one.
         self._families = [self._as_one(family) for family in _evenly_spaced(layers)]
@@ -45,9 +46,11 @@ class Layout:
     def _as_one(self, family: list[torch.Tensor]) -> torch.Tensor:
         first, word = family[0], self._word.itemsize
         gap = family[1].data_ptr() - first.data_ptr() if len(family) > 1 else first.shape[1]
+        # By address: vLLM's extensible cache gives each layer a storage of its own.
+        span = gap * (len(family) - 1) + first.stride(0) * (len(first) - 1) + first.shape[1]
         return torch.empty(0, dtype=self._word, device=first.device).set_(
-            first.untyped_storage(),
-            first.storage_offset() // word,
+            torch._C._construct_storage_from_data_pointer(first.data_ptr(), first.device, span),
+            0,
             (len(first), len(family), first.shape[1] // word),
             (first.stride(0) // word, gap // word, 1),
         )
@@ -55,7 +58,7 @@ class Layout:
 
 def _evenly_spaced(layers: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
     def kind(layer: torch.Tensor) -> tuple[int, ...]:
-        return layer.untyped_storage().data_ptr(), *layer.shape, layer.stride(0)
+        return *layer.shape, layer.stride(0)
 
     families: list[list[torch.Tensor]] = []
     for layer in sorted(layers, key=lambda layer: (kind(layer), layer.data_ptr())):

@@ -7,6 +7,7 @@ from typing import Any
 from vllm_cc.engine import seams
 from vllm_cc.engine.decode import graphs
 from vllm_cc.engine.decode.path import DecodePath
+from vllm_cc.engine.offload.repairs import flush_before_overwrite
 from vllm_cc.policy.plan import Decision
 from vllm_cc.policy.switches import INTENTS, Switch
 
@@ -63,6 +64,8 @@ class Step:
         path = self.path
         if path.drain is not None:
             path.drain.raise_if_failed()
+        if path.plan.offload:
+            flush_before_overwrite(args[0] if args else named["scheduler_output"])
         if path.uploader is None or named.get("dummy_run") or any(args[2:3]):
             return original(*args, **named)
         path.uploader.hold()

@@ -9,13 +9,16 @@ from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 
 from vllm_cc.engine.offload.worker import BridgeWorker
 from vllm_cc.errors import CcError
-from vllm_cc.policy.offload import TIMEOUT_OPTION
+from vllm_cc.policy.offload import GPU_BLOCKS_OPTION, TIMEOUT_OPTION
 from vllm_cc.policy.settings import DEFAULT_DRAIN_TIMEOUT_S
 
 _SKIPPED_BYTES = "vllm_cc:kv_skipped_bytes"
+_STOCK_TRACKER_SIZE = 64_000
 
 
 class BridgeOffloadingSpec(CPUOffloadingSpec):
+    extra_config: dict[str, Any]
+
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         # That is for pinning in the background, and nothing is pinned here.
@@ -26,6 +29,12 @@ class BridgeOffloadingSpec(CPUOffloadingSpec):
                 f"the KV offload pool has {int(self.extra_config['cpu_bytes_to_use'])} bytes, and "
                 f"one block needs {self.kv_bytes_per_chunk}. Raise --kv-offloading-size."
             )
+        # Stock's tracker forgets a block before a large GPU evicts it, so it is never stored.
+        held = (self.extra_config.get(GPU_BLOCKS_OPTION, 0) + self.num_chunks) * len(config.groups)
+        self.extra_config = {
+            "max_tracker_size": max(_STOCK_TRACKER_SIZE, held),
+            **self.extra_config,
+        }
 
     @classmethod
     def build_metric_definitions(cls, extra_config: dict[str, Any]) -> dict[str, Any]:
