@@ -11,16 +11,18 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from benchmarks.results_file import RESULTS_DIR, write_results
 from benchmarks.shapes import SHAPES, write_shape
-from benchmarks.soak.traffic import Scale, Traffic
+from benchmarks.soak.traffic import Canaries, Scale, Traffic
 from benchmarks.soak.usage import Reading, growth, read_usage
 from vllm_cc.commands.options import seconds
 from vllm_cc.errors import CcError
-from vllm_cc.harness.arms import Arm
+from vllm_cc.harness.arms import STOCK, Arm
 from vllm_cc.harness.client import SERVED_NAME, open_session
 from vllm_cc.harness.machine import describe_device, on_cpu_preview, read_profiles
 from vllm_cc.harness.server import VLLM_MODULE, Server
@@ -75,28 +77,30 @@ class Soak:
         self._failure: str | None = None
 
     def run(self) -> bool:
+        args = self._args
         with tempfile.TemporaryDirectory() as scratch:
-            server = self._start(Path(scratch))
-            try:
-                server.wait_until_healthy(time.monotonic() + self._args.timeout)
-                server.plan(expected=self._arm.is_ours)
+            model = args.model or str(write_shape(args.shape, Path(scratch), seeded=True))
+            logs = args.logs or Path(scratch)
+            # From stock, or a fault that is there from the start would be in the canaries too.
+            with self._serving(Arm(STOCK), model, logs / "reference.log") as server:
+                canaries = asyncio.run(self._learn_canaries(server))
+            with self._serving(self._arm, model, logs / "soak.log") as server:
                 try:
-                    asyncio.run(self._soak(server))
+                    asyncio.run(self._soak(server, canaries))
                 except (CcError, OSError) as error:
                     self._failure = "the server failed, or a request did"
                     print(f"{error}\n{server.last_words()}", file=sys.stderr)
                 self._counts |= _stop(server)
-            finally:
-                server.stop(_STOP_PATIENCE_S)
         headline = self._save()
         print("\n".join(f"{name:20}{value:>12,}" for name, value in headline.items()))
         misses = missed_targets(headline) + [self._failure] * bool(self._failure)
         print("".join(f"MISSED: {miss}\n" for miss in misses) + f"Wrote {self._args.output}")
         return not misses
 
-    def _start(self, scratch: Path) -> Server:
-        args, scale, logs = self._args, self._scale, self._args.logs or scratch
-        logs.mkdir(parents=True, exist_ok=True)
+    @contextmanager
+    def _serving(self, arm: Arm, model: str, log: Path) -> Iterator[Server]:
+        args, scale = self._args, self._scale
+        log.parent.mkdir(parents=True, exist_ok=True)
         flags = {
             "--served-model-name": SERVED_NAME,
             "--max-num-seqs": scale.max_num_seqs,
@@ -105,25 +109,36 @@ class Soak:
             "--block-size": _BLOCK_SIZE,
             "--num-gpu-blocks-override": scale.kv_cache_tokens // _BLOCK_SIZE + 1,
         }
-        words = ["serve", args.model or str(write_shape(args.shape, scratch, seeded=True))]
-        words += [f"{flag}={value}" for flag, value in flags.items()]
+        words = ["serve", model, *(f"{flag}={value}" for flag, value in flags.items())]
         words += ["--disable-uvicorn-access-log", *args.serve_arguments]
         pinned = ["taskset", "--cpu-list", ",".join(map(str, self._cpus))]
-        environ = self._arm.environment() | {"VLLM_API_KEY": ""}
+        environ = arm.environment() | {"VLLM_API_KEY": ""}
+        if not arm.is_ours:
+            # Stock otherwise kills its engine at once, and the same GPU must serve the next.
+            environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(_STOP_PATIENCE_S // 2))
         if not on_cpu_preview():
             # Otherwise a canary's tokens would rightly depend on what it is batched with.
             environ["VLLM_BATCH_INVARIANT"] = "1"
 
         def command(listen: list[str]) -> list[str]:
-            return pinned + self._arm.command(VLLM_MODULE, words + listen, logs / "soak.ledger")
+            return pinned + arm.command(VLLM_MODULE, words + listen, log.with_suffix(".ledger"))
 
-        return Server(command, environ, logs / "soak.log")
+        server = Server(command, environ, log)
+        try:
+            server.wait_until_healthy(time.monotonic() + args.timeout)
+            server.plan(expected=arm.is_ours)
+            yield server
+        finally:
+            server.stop(_STOP_PATIENCE_S)
 
-    async def _soak(self, server: Server) -> None:
+    async def _learn_canaries(self, server: Server) -> Canaries:
+        async with open_session(server.url, None, self._args.timeout) as session:
+            return await Traffic(session, self._scale, []).learn_canaries()
+
+    async def _soak(self, server: Server, canaries: Canaries) -> None:
         began = time.monotonic()
         async with open_session(server.url, None, self._args.timeout) as session:
-            traffic = Traffic(session, self._scale)
-            await traffic.learn_canaries()
+            traffic = Traffic(session, self._scale, canaries)
             while not self._readings or self._readings[-1]["steps"] < self._args.steps:
                 await traffic.cycle()
                 reading = read_usage(server) | {"seconds": round(time.monotonic() - began)}

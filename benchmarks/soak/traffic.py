@@ -18,6 +18,8 @@ _TOKEN_IDS = range(20, 2000)
 _SCHEMA = {"type": "array", "minItems": 64, "items": {"type": "integer"}}
 
 Body = dict[str, Any]
+# Requests, each with the tokens that it must get.
+Canaries = list[tuple[Body, list[int]]]
 
 
 @dataclass(frozen=True)
@@ -33,21 +35,22 @@ class Scale:
 
 
 class Traffic:
-    def __init__(self, session: aiohttp.ClientSession, scale: Scale) -> None:
+    def __init__(self, session: aiohttp.ClientSession, scale: Scale, canaries: Canaries) -> None:
         self.counts: Counter[str] = Counter(canaries=0, wrong_canaries=0, short_replies=0)
         self._session, self._scale, self._rng = session, scale, random.Random(0)
-        self._canaries: list[tuple[Body, list[int]]] = []
+        self._canaries = canaries
         self._prefixes = [self._tokens(scale.max_model_len // 8) for _ in range(3)]
 
-    async def learn_canaries(self) -> None:
-        """One at a time, on a server that has done nothing else."""
+    async def learn_canaries(self) -> Canaries:
+        canaries = []
         for number in range(self._scale.canaries):
             body = self._request(self._tokens(8 + 11 * number), self._scale.longest_reply)
             if number % 2:
                 body |= {"temperature": 1.0, "seed": number, "repetition_penalty": 1.3}
-            self._canaries.append((body, await self._complete(body)))
-        if len({tuple(tokens) for _, tokens in self._canaries}) == 1:
+            canaries.append((body, await self._complete(body)))
+        if len({tuple(tokens) for _, tokens in canaries}) == 1:
             raise CcError("the model gives every canary the same reply, so none could be wrong")
+        return canaries
 
     async def cycle(self) -> None:
         rows = self._scale.max_num_seqs
@@ -93,7 +96,8 @@ class Traffic:
 
     async def _aborted(self) -> None:
         """Hangs up after a few chunks, or while the request still waits for its first."""
-        body = self._varied_request() | {"prompt_logprobs": None}  # A stream can't have them.
+        body = self._varied_request()
+        body.pop("prompt_logprobs", None)  # A stream can't have them.
         body |= {"stream": True, "max_tokens": self._scale.max_model_len - len(body["prompt"])}
         try:
             async with self._session.post("/v1/completions", json=body) as response:

@@ -35,7 +35,7 @@ def test_one_reading_proves_nothing():
 
 
 @pytest.mark.slow
-def test_canaries_catch_a_fault_that_comes_later(tmp_path):
+def test_canaries_catch_a_planted_fault(tmp_path):
     faults.install(tmp_path)
     output = tmp_path / "soak.json"
     command = [sys.executable, "-m", "benchmarks.benchmark_soak", "--steps=1", "--output", output]
