@@ -17,6 +17,22 @@ from tests.sandbox import confined
 ROOT = Path(__file__).parents[1]
 UV = shutil.which("uv", path=Path(sys.executable).parent)
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="installs from git")
+SERVE_ONCE = """
+import json, pathlib, sys, time, openai
+from vllm_cc.harness.arms import Arm
+from vllm_cc.harness.server import VLLM_MODULE, Server
+
+arm, model, log = Arm("cc-aware"), sys.argv[1], pathlib.Path("/tmp/log")
+command = lambda listen: arm.command(VLLM_MODULE, ["serve", model, *listen], log)
+server = Server(command, arm.environment(), log)
+server.wait_until_healthy(time.monotonic() + 420)
+server.plan(expected=True)
+client = openai.OpenAI(base_url=server.url + "/v1", api_key="hush")
+reply = client.completions.create(model=model, prompt=[5, 6, 7], max_tokens=3, temperature=0)
+server.process.terminate()
+seen = {"tokens": reply.usage.completion_tokens, "left": len(server.wait_until_gone(120))}
+print(json.dumps(seen | {"status": server.process.wait(1), "killed": server.was_killed()}))
+"""
 
 
 def run(*command, **options):
@@ -37,28 +53,42 @@ def environment(tmp_path):
     return tmp_path / "env/bin"
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
-def test_the_wheel_installs_offline_and_verifies_in_a_locked_down_container(
-    environment, tmp_path, seeded_model
-):
-    """A user with no name or capabilities, a read-only root, no network and no compiler."""
+@pytest.fixture
+def locked_down(environment, tmp_path, seeded_model):
+    """Installs the wheel offline. Gives what runs a command, with a model as its last argument.
+
+    It runs as a nameless user, with a read-only root, and no capabilities, network or compiler.
+    """
+    if os.geteuid() != 0:
+        pytest.skip("only root can become another user")
     python, model = environment / "python", seeded_model()
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", f"git+file://{ROOT}", cwd=tmp_path)
+    run(python, "-m", "pip", "wheel", "--no-deps", f"git+file://{ROOT}", cwd=tmp_path)
     [wheel] = tmp_path.glob("*.whl")
     run(python, "-m", "pip", "install", "--no-index", "--no-deps", wheel, cwd=tmp_path)
     location = run(python, "-c", "import vllm_cc; print(vllm_cc.__file__)", cwd=tmp_path)
     assert location.startswith(str(tmp_path / "env"))
-
     (environment / "lscpu").symlink_to(shutil.which("lscpu"))  # vLLM's CPU worker runs it.
-    variables = ["HOME=/tmp", "USER=vllm", f"PATH={environment}", "OMP_NUM_THREADS=1"]
-    command = ["env", "-i", *variables, "VLLM_CC_CPU=1", "VLLM_API_KEY=hush-4417", "vllm-cc"]
-    command += ["verify", "--json", "--untrained", "-o", "/tmp/report.json", "--", model]
-    command += ["--kv-cache-memory-bytes", "64M"]
     run("chmod", "-R", "a+rX", tmp_path, model)
-    command = confined(command, [sys.base_prefix, sys.prefix, tmp_path, model])
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
+
+    def run_confined(*words):
+        variables = ["HOME=/tmp", "USER=vllm", f"PATH={environment}", "OMP_NUM_THREADS=1"]
+        command = ["env", "-i", *variables, "VLLM_CC_CPU=1", "VLLM_API_KEY=hush", *words, model]
+        command = confined(command, [sys.base_prefix, sys.prefix, tmp_path, model])
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run_confined
+
+
+def test_locked_down_it_serves_and_stops_with_no_sigkill(locked_down):
+    seen = locked_down("python", "-c", SERVE_ONCE)
+    assert seen == {"tokens": 3, "left": 0, "status": 0, "killed": False}
+
+
+@pytest.mark.slow
+def test_locked_down_it_verifies(locked_down):
+    report = locked_down("vllm-cc", "verify", "--json", "--untrained", "-o", "/tmp/report", "--")
     assert report["verdict"] == "pass" and report["doctor"]["can_serve"]
     assert report["answers"]["cc_aware"]["tokens_compared"] > 0
     [speed] = report["speed"]

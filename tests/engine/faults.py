@@ -11,6 +11,8 @@ def plant():
     fault = os.environ["FAULT"]
     if fault == "stale":
         skip_uploads_wrongly()
+    elif fault == "no refusals":
+        lift_refusals()
     elif fault.startswith("slow "):
         never_finish(fault.removeprefix("slow "))
     else:
@@ -29,6 +31,16 @@ def skip_uploads_wrongly():
         update(self, values)
 
     Mirror.update = update_unless_sent
+
+
+def lift_refusals():
+    """The CPU preview refuses all pooling and speculation, though a tiny Llama's do run."""
+    from vllm.platforms import current_platform
+
+    assert current_platform.is_cpu()
+    from vllm_cc.engine.cpu_preview import platform
+
+    platform._refuse_what_needs_kernels = lambda config: None
 
 
 def never_finish(method):

@@ -59,6 +59,27 @@ def test_a_model_that_answers_junk_proves_nothing(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["pooling", "speculative"])
+def test_other_kinds_of_server_pass(tmp_path, seeded_model, kind):
+    faults.install(tmp_path)
+    model = str(seeded_model())
+    draft = {"method": "draft_model", "model": model, "num_speculative_tokens": 2}
+    serve = [model, "--max-model-len", 128, "--kv-cache-memory-bytes", "64M"]
+    if kind == "pooling":
+        serve += ["--runner", "pooling", "--convert", "embed"]
+    else:
+        serve += ["--speculative-config", json.dumps(draft)]
+    environ = {"FAULT": "no refusals", "PYTHONPATH": str(tmp_path)}
+    verify = start_verify(tmp_path, "--untrained", "--", *serve, **environ)
+    status, _, report = finish(verify, tmp_path)
+    assert status == 0 and report["answers"]["cc_aware"]["replies"] == 24
+    [speed] = report["speed"]
+    for arm in ("stock", "cc_aware"):
+        assert ("draft_acceptance" in speed[arm]) == (kind == "speculative")
+    assert model not in json.dumps(report)
+
+
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_a_report_and_no_server(tmp_path, seeded_model):
     verify = start_verify(tmp_path, "--untrained", "--", seeded_model())
     log = tmp_path / "logs/1-stock.log"

@@ -31,7 +31,7 @@ class PretendBench:
         passes = [model.answers((self._starts, n), self.questions) for n in range(2)]
         speed = {"tokens_per_s": 150.0 if arm.is_ours else 100.0}
         speed["draft_acceptance"] = 0.2 if arm.is_ours else 0.6
-        return Trial(name, Path(), 1.0, passes=passes, speed={8: [speed]} if timed else {})
+        return Trial(name, Path(), 1.0, passes=passes, speed={8: [speed] * 2} if timed else {})
 
 
 def verify(stock=lambda kind, start: Model(), ours=lambda switches: Model(), under_cc=True):

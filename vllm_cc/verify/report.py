@@ -51,7 +51,11 @@ def _server(trial: Trial, faults: list[str]) -> dict[str, Any]:
 
 def _speed_rows(stock: Trial | None, ours: Trial | None) -> Iterator[dict[str, Any]]:
     for level, rounds in stock.speed.items() if stock else ():
-        row: dict[str, Any] = {"concurrency": level, "stock": _ranges(rounds)}
+        row: dict[str, Any] = {
+            "concurrency": level,
+            "rounds": len(rounds),
+            "stock": _ranges(rounds),
+        }
         if ours is not None and level in ours.speed:
             row["cc_aware"] = _ranges(ours.speed[level])
             row["vs_stock"] = row["cc_aware"]["tokens_per_s"][0] / row["stock"]["tokens_per_s"][0]
@@ -66,7 +70,7 @@ def _ranges(rounds: list[dict[str, float]]) -> dict[str, list[float]]:
 
 def _shortfalls(speed: list[dict[str, Any]]) -> Iterator[str]:
     for row in speed:
-        if "cc_aware" not in row:
+        if "cc_aware" not in row or row["rounds"] == 1:
             continue
         for measure, what in (("tokens_per_s", "throughput"), ("draft_acceptance", "acceptance")):
             if measure in row["stock"]:
