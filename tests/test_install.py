@@ -71,7 +71,7 @@ def locked_down(environment, tmp_path, seeded_model):
     run("chmod", "-R", "a+rX", tmp_path, model)
 
     def run_confined(*words):
-        variables = ["HOME=/tmp", "USER=vllm", f"PATH={environment}", "OMP_NUM_THREADS=1"]
+        variables = ["HOME=/tmp", f"PATH={environment}", "OMP_NUM_THREADS=1"]
         command = ["env", "-i", *variables, "VLLM_CC_CPU=1", "VLLM_API_KEY=hush", *words, model]
         command = confined(command, [sys.base_prefix, sys.prefix, tmp_path, model])
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
