@@ -15,6 +15,7 @@ import aiohttp
 from benchmarks.kv import summary
 from benchmarks.kv.workloads import Sizes, Workloads
 from benchmarks.results_file import RESULTS_DIR, write_results
+from benchmarks.running import exit_code
 from benchmarks.shapes import SHAPES, write_shape
 from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import CC_AWARE, GOLD, STOCK, Arm
@@ -68,9 +69,9 @@ class Churn:
         self._prefix_bytes = args.prefix_tokens * numbers * (4 if on_cpu_preview() else 2)
         self._servers: dict[str, Server] = {}
         self._rounds: summary.Rounds = {}
-        self.failures: dict[str, str] = {}
+        self._failures: dict[str, str] = {}
 
-    def run(self) -> None:
+    def run(self) -> bool:
         model = write_shape(self._args.shape, self._scratch)
         with ExitStack() as stack:
             for name in self._arms:
@@ -83,6 +84,7 @@ class Churn:
                 for name in turns[first:] + turns[:first]:
                     self._take_turn(name, number)
                 self._save()
+        return not self._failures
 
     def _start(self, name: str, model: Path) -> Server:
         length = max(self._args.prefix_tokens, self._args.neighbour_tokens) + 32
@@ -105,7 +107,7 @@ class Churn:
 
     def _take_turn(self, turn: str, number: int) -> None:
         name = GOLD if turn == summary.GOLD_AGAIN else turn
-        if name in self.failures:
+        if name in self._failures:
             return
         try:
             self._servers[name].wait_until_healthy(time.monotonic() + _TIMEOUT_S)
@@ -113,7 +115,7 @@ class Churn:
             seed = 2 * number + (turn != name)
             found = asyncio.run(self._measure(name, seed, with_chat=seed == 2))
         except (CcError, OSError, aiohttp.ClientError) as error:
-            self.failures[name] = str(error).replace(str(self._scratch), "")
+            self._failures[name] = str(error).replace(str(self._scratch), "")
             print(f"FAILED {name}: {error}", file=sys.stderr)
             return
         if number:
@@ -134,21 +136,15 @@ class Churn:
         gbps = next((profile["h2d_gbps"] for profile in self._profiles.values()), None)
         figures = summary.headline(rows, self._prefix_bytes, gbps)
         body: dict[str, Any] = {"profiles": self._profiles, "prefix_bytes": self._prefix_bytes}
-        body |= {"failures": self.failures, "summary": rows, "rounds": self._rounds}
+        body |= {"failures": self._failures, "summary": rows, "rounds": self._rounds}
         write_results(self._args.output, figures, self._device, **body)
         print(json.dumps(figures), flush=True)
 
 
 def main() -> int:
     args = parse_arguments()
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            churn = Churn(args, Path(scratch))
-            churn.run()
-    except CcError as error:
-        print(f"benchmark_kv: {error}", file=sys.stderr)
-        return 2
-    return int(bool(churn.failures))
+    with tempfile.TemporaryDirectory() as scratch:
+        return exit_code("benchmark_kv", lambda: Churn(args, Path(scratch)).run())
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import Any
 from benchmarks.benchmark_emulator import run_for_json
 from benchmarks.loader import checkpoint, summary
 from benchmarks.results_file import RESULTS_DIR, write_results
+from benchmarks.running import exit_code
 from vllm_cc.bridge.probe.findings import SECTIONS
 from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import STOCK, Arm
@@ -107,7 +108,7 @@ def probe_bandwidth(host: Arm, contexts: int, scratch: Path) -> float | None:
     return found.get("h2d_gbps_by_contexts", {}).get(str(contexts))
 
 
-def run(args: argparse.Namespace, scratch: Path) -> None:
+def run(args: argparse.Namespace, scratch: Path) -> bool:
     host, device = Arm(STOCK, args.profile or None), describe_device()
     arms = [arm for arm in args.arms if find_spec(ARMS[arm][2])]
     body: dict[str, Any] = {"profiles": read_profiles([host]), "loads": [], "starts": {}}
@@ -137,17 +138,20 @@ def run(args: argparse.Namespace, scratch: Path) -> None:
     for arm in arms if args.starts else ():
         body["starts"][arm] = time_start(host, arm, models[0], scratch)
         save()
+    failures = [each for each in (*body["loads"], *body["starts"].values()) if "failure" in each]
+    for failure in failures:
+        print(f"FAILED {failure}", file=sys.stderr)
+    return not failures and len(body["loads"]) == len(runs)
 
 
 def main() -> int:
     args = parse_arguments()
-    try:
+
+    def run_in_scratch() -> bool:
         with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
-            run(args, Path(scratch))
-    except (CcError, OSError) as error:
-        print(f"benchmark_loader: {error}", file=sys.stderr)
-        return 2
-    return 0
+            return run(args, Path(scratch))
+
+    return exit_code("benchmark_loader", run_in_scratch)
 
 
 if __name__ == "__main__":

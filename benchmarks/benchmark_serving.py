@@ -8,7 +8,6 @@ import argparse
 import importlib.util
 import json
 import os
-import signal
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -17,10 +16,10 @@ from typing import Any
 
 from benchmarks.identity.check import TokenCheck
 from benchmarks.results_file import RESULTS_DIR, command_line, read_results, write_results
+from benchmarks.running import exit_code
 from benchmarks.serving import report, summary
 from benchmarks.serving.fleet import Fleet
 from benchmarks.shapes import SHAPES, write_shape
-from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import GOLD, STOCK, Arm
 from vllm_cc.harness.cases import WORKLOADS, Case, parse_arms, parse_cases, split_list
 from vllm_cc.harness.machine import (
@@ -216,18 +215,8 @@ def _run_round(fleet: Fleet, load: Any, case: Case, number: int) -> summary.Roun
 
 def main() -> int:
     args = parse_arguments(sys.argv[1:])
-    # SIGINT too, since a shell starts a background job with it ignored.
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, signal.default_int_handler)
     os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
-    try:
-        return 0 if Comparison(args).run() else 1
-    except CcError as error:
-        print(f"benchmark_serving: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("Interrupted. The finished rounds are kept.", file=sys.stderr)
-        return 130
+    return exit_code("benchmark_serving", lambda: Comparison(args).run())
 
 
 if __name__ == "__main__":

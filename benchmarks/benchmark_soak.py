@@ -7,7 +7,6 @@ import argparse
 import asyncio
 import dataclasses
 import os
-import signal
 import sys
 import tempfile
 import time
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.results_file import RESULTS_DIR, write_results
+from benchmarks.running import exit_code
 from benchmarks.shapes import SHAPES, write_shape
 from benchmarks.soak.traffic import Canaries, Scale, Traffic
 from benchmarks.soak.usage import Reading, growth, read_usage
@@ -189,16 +189,7 @@ def missed_targets(headline: dict[str, Any]) -> list[str]:
 
 def main() -> int:
     args = parse_arguments(sys.argv[1:])
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, signal.default_int_handler)
-    try:
-        return 0 if Soak(args).run() else 1
-    except CcError as error:
-        print(f"benchmark_soak: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("Interrupted. The finished cycles are kept.", file=sys.stderr)
-        return 130
+    return exit_code("benchmark_soak", lambda: Soak(args).run())
 
 
 if __name__ == "__main__":

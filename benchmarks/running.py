@@ -1,0 +1,22 @@
+"""The ending that the benchmarks of servers share."""
+
+import signal
+import sys
+from collections.abc import Callable
+
+from vllm_cc.errors import CcError
+
+
+def exit_code(name: str, run: Callable[[], bool]) -> int:
+    """`run` returns whether all went well, and saves its results as it goes."""
+    # SIGINT too, since a shell starts a background job with it ignored.
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.default_int_handler)
+    try:
+        return 0 if run() else 1
+    except (CcError, OSError) as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted. What was finished is kept.", file=sys.stderr)
+        return 130
