@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
 
 def store_kv(
@@ -58,6 +58,33 @@ def paged_attention(
         ]
         attended = scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
         output[first:end] = attended[0].transpose(0, 1)
+
+
+def run_experts(
+    experts: Any,
+    *,
+    output: torch.Tensor,
+    hidden_states: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    activation: Any,
+    expert_map: torch.Tensor | None,
+    apply_router_weight_on_input: bool,
+    **_: Any,
+) -> None:
+    """Under expert parallelism, `expert_map` is negative for the other ranks' experts."""
+    if activation.value != "silu" or experts.w1_bias is not None or apply_router_weight_on_input:
+        raise NotImplementedError("its experts are not plain SiLU ones")
+    local_ids = topk_ids if expert_map is None else expert_map[topk_ids.long()]
+    total = torch.zeros_like(hidden_states)
+    for expert in range(len(w1)):
+        tokens, choices = (local_ids == expert).nonzero(as_tuple=True)
+        gate, up = linear(hidden_states[tokens], w1[expert]).chunk(2, dim=-1)
+        shares = linear(silu(gate) * up, w2[expert]) * topk_weights[tokens, choices, None]
+        total.index_add_(0, tokens, shares)
+    output.copy_(total)
 
 
 class WholeRowSampler:

@@ -46,7 +46,7 @@ class PreviewPlatform(CpuPlatform):
 
 def refusal(what: str) -> CcError:
     return CcError(
-        f"the CPU preview (VLLM_CC_CPU=1) can't run {what}. It runs dense, unquantized text "
+        f"the CPU preview (VLLM_CC_CPU=1) can't run {what}. It runs unquantized text "
         "generation models in float32, such as HuggingFaceTB/SmolLM2-135M-Instruct."
     )
 
@@ -65,7 +65,8 @@ def _refuse_what_needs_kernels(config: Any) -> None:
         f"{model.dtype}".removeprefix("torch."): model.dtype != torch.float32,
         "a quantized model": model.quantization is not None,
         "a quantized KV cache": config.cache_config.cache_dtype != "auto",
-        "a mixture of experts": model.is_moe,
+        "experts over several engines": model.is_moe
+        and config.parallel_config.data_parallel_size > 1,
         "latent attention": model.use_mla,
         "a state-space model": model.is_hybrid or model.is_attention_free,
         "a multimodal model": model.is_multimodal_model,

@@ -8,6 +8,7 @@ import torch
 import triton
 from vllm import _cpu_ops, envs
 from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu.sample import gumbel
@@ -51,6 +52,8 @@ def _supply_kernels() -> None:
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache = kernels.store_kv
     _cpu_ops.cpu_attention_with_kv_cache = kernels.paged_attention
+    CPUUnquantizedExperts.process_weights_after_loading = lambda experts, layer: None
+    CPUUnquantizedExperts.apply = kernels.run_experts
     if not isinstance(gumbel._gumbel_sample_kernel, kernels.WholeRowSampler):
         gumbel._gumbel_sample_kernel = kernels.WholeRowSampler(gumbel._gumbel_sample_kernel)
     # The interpreter can't run that kernel, and vLLM has a torch version.
