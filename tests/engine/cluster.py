@@ -45,7 +45,7 @@ def ray_node(folder, name, *flags, **environ):
     make_token = [*ray, "get-auth-token", "--generate"]
     subprocess.run(make_token, env=os.environ | shared, capture_output=True, check=True)
     command = [*ray, "start", "--block", *flags]
-    command += ["--disable-usage-stats", "--num-cpus=1", f"--object-store-memory={100 << 20}"]
+    command += ["--disable-usage-stats", "--num-cpus=2", f"--object-store-memory={100 << 20}"]
     node = Child(command, preview_environment(**shared | environ), folder / f"{name}.log")
     try:
         deadline = time.monotonic() + START_TIMEOUT_S

@@ -10,10 +10,22 @@ from vllm_cc.engine import seams
 
 @functools.cache
 def install() -> None:
+    seams.require([seams.WATCH_ACTORS])
+    seams.WATCH_ACTORS.wrap(_watch_actors)
     # An offline engine has no server, and importing one is slow.
     if seams.SERVE_HTTP.target.partition(":")[0] in sys.modules:
         seams.require([seams.SERVE_HTTP])
         seams.SERVE_HTTP.wrap(_serve)
+
+
+def _watch_actors(original: Callable[[Any], None], manager: Any) -> None:
+    """vLLM's monitor dies of an engine's exception, and the server then stays up without it."""
+    try:
+        original(manager)
+    except Exception:
+        manager.failed_proc_name = "in a Ray actor"
+        manager.shutdown()
+        raise
 
 
 async def _serve(

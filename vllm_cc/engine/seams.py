@@ -201,6 +201,13 @@ CHOOSE_GRAPHS = Seam(
     "self",
     "cudagraph_mode decode_mode mixed_mode separate_routine",
 )
+OVERWRITE_BLOCKS = Seam(
+    _RUNNER + "GPUModelRunner.update_requests",
+    "finish KV offload's stores of the blocks that it overwrites",
+    "a flush of pending stores before new blocks are zeroed",
+    "self scheduler_output",
+    "new_block_ids_to_zero kv_cache_block_copies",
+)
 STOP_RUNNER = Seam(_RUNNER + "GPUModelRunner.shutdown", "stop the drain", _DEADLINE, "self")
 IN_WORKER = (
     NEW_RUNNER,
@@ -221,9 +228,17 @@ IN_WORKER = (
     STOCK_DRAIN,
     STOCK_DOWNLOAD,
     CHOOSE_GRAPHS,
+    OVERWRITE_BLOCKS,
     STOP_RUNNER,
 )
 
+WATCH_ACTORS = Seam(
+    "vllm.v1.engine.utils:CoreEngineActorManager.monitor_engine_liveness",
+    "stop the server when an engine under Ray has raised",
+    "a monitor that catches RayTaskError as well as RayActorError",
+    "self",
+    "failed_proc_name",
+)
 SERVE_HTTP = Seam(
     "vllm.entrypoints.launchers.api_server.entry:serve_http",
     "exit with an error when the engine has died",
@@ -245,7 +260,7 @@ DUMP_STEP = Seam(
     "a dump with no stop strings, schemas or draft tokens",
     "config scheduler_output",
 )
-IN_SERVER = (SERVE_HTTP, STOP_ENGINES, HEED_SHUTDOWN, DUMP_STEP)
+IN_SERVER = (WATCH_ACTORS, SERVE_HTTP, STOP_ENGINES, HEED_SHUTDOWN, DUMP_STEP)
 
 MEETING_STORE = Seam(
     "torch.distributed.distributed_c10d:_get_default_store",
@@ -294,13 +309,6 @@ OFFLOAD_CONFIG = Seam(
 )
 IN_OFFLOAD = (
     OFFLOAD_CONFIG,
-    Seam(
-        _RUNNER + "GPUModelRunner.update_requests",
-        "finish the stores of the blocks that it overwrites",
-        "a flush of pending stores before new blocks are zeroed",
-        "self scheduler_output",
-        "new_block_ids_to_zero kv_cache_block_copies",
-    ),
     Seam(
         _OFFLOAD + "base:OffloadingWorker.submit_store",
         "our worker takes its place",
