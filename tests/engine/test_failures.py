@@ -10,7 +10,11 @@ from tests.servers import serving
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("stuck", "took over 3 s"), ("failing", "the secure channel broke")]
+    ("fault", "cause"),
+    [
+        ("stuck", "took over 3 s"),
+        pytest.param("failing", "the secure channel broke", marks=pytest.mark.slow),
+    ],
 )
 def test_a_bad_download_ends_the_server_with_an_error(tmp_path, seeded_model, fault, cause):
     """The plan also comes from detection here, and the flags from a file."""

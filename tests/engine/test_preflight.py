@@ -3,6 +3,7 @@
 import inspect
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -70,7 +71,7 @@ def start_worker(config, rank):
         raise DeviceReachedError
 
     wrapper = SimpleNamespace(vllm_config=config, global_rank=rank)
-    wrapper.worker = SimpleNamespace(local_rank=rank)
+    wrapper.worker = mock.Mock(local_rank=rank)
     workers.start_worker(init_device, wrapper)
 
 

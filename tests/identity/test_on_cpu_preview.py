@@ -5,7 +5,7 @@ import pytest
 from benchmarks.identity.check import differences
 
 
-@pytest.mark.parametrize("scenario", ["mixed", "windowed"])
+@pytest.mark.parametrize("scenario", ["mixed", pytest.param("windowed", marks=pytest.mark.slow)])
 def test_answers_equal_stocks(on_cpu, scenario):
     expected, actual = on_cpu(scenario, "gold"), on_cpu(scenario, "cc-aware")
     assert differences(expected, actual) == []

@@ -1,10 +1,12 @@
 import ctypes
 import itertools
 import random
+import re
 import threading
 import time
 from contextlib import closing
 from operator import itemgetter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,7 +193,10 @@ def test_the_trial_refuses_a_bridge_that_drops_bytes():
 
 def test_no_file_backs_the_pool_and_no_dump_or_child_gets_it():
     pool = allocate_rows(1024, 4096)
-    with open("/proc/self/smaps") as maps:
-        entry = maps.read().partition(f"\n{pool.ctypes.data:x}-")[2].splitlines()
-    flags = next(line for line in entry if line.startswith("VmFlags")).split()
-    assert entry[0].split()[1:] == ["rw-p", "00000000", "00:00", "0"] and {"dd", "dc"} <= {*flags}
+    for entry in re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text()):
+        extent, *backing = entry.partition("\n")[0].split()
+        start, end = (int(edge, 16) for edge in extent.split("-"))
+        if start <= pool.ctypes.data < end:
+            break
+    assert backing == ["rw-p", "00000000", "00:00", "0"]
+    assert {"dd", "dc"} <= set(entry.partition("VmFlags:")[2].split())

@@ -49,7 +49,9 @@ def test_properties(name, tmp_path):
 @pytest.mark.parametrize("name", ["fuzz_cells", "fuzz_datagrams"])
 def test_fuzzing_finds_nothing(name, tmp_path):
     fuzzer = build(name, "fuzzer,address,undefined", tmp_path)
-    done = run(fuzzer, "-seed=1", f"-runs={FUZZ_RUNS}", "-max_len=9100", "-len_control=10")
+    # The peak memory that libFuzzer sees is inherited from pytest, so it limits allocations only.
+    limits = "-rss_limit_mb=0", "-malloc_limit_mb=2048", "-max_len=9100", "-len_control=10"
+    done = run(fuzzer, "-seed=1", f"-runs={FUZZ_RUNS}", *limits)
     assert done.returncode == 0, done.stderr[-4000:]
     assert f"Done {FUZZ_RUNS} runs" in done.stderr
 
