@@ -14,7 +14,7 @@ from vllm_cc.harness.counts import rates, read_counts
 from vllm_cc.harness.server import VLLM_MODULE, Server
 
 if TYPE_CHECKING:
-    from vllm_cc.harness.load import Load
+    from vllm_cc.engine.bench_load import Load
 
 
 class Fleet:
