@@ -5,6 +5,7 @@ Arguments after `--` go to every `vllm serve`. The servers run side by side, eac
 """
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import os
@@ -20,6 +21,7 @@ from benchmarks.running import exit_code
 from benchmarks.serving import report, summary
 from benchmarks.serving.fleet import Fleet
 from benchmarks.shapes import SHAPES, write_shape
+from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import GOLD, STOCK, Arm
 from vllm_cc.harness.cases import WORKLOADS, Case, parse_arms, parse_cases, split_list
 from vllm_cc.harness.machine import (
@@ -56,6 +58,12 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     )
     add("--rounds", type=int, default=5, help="(default: %(default)s)")
     add("--waves", type=int, help="requests in a run, over its concurrency (default: usually 3)")
+    add("--max-requests", type=int, help="in a run, however many waves that leaves")
+    add(
+        "--share-stock",
+        action="store_true",
+        help="save GPU memory: one server runs every stock@PROFILE, and its costs are switched",
+    )
     add(
         "--check-tokens",
         action=argparse.BooleanOptionalAction,
@@ -69,8 +77,8 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     split = words.index("--") if "--" in words else len(words)
     args = parser.parse_args(words[:split])
     args.serve_arguments = words[split + 1 :]
-    if args.rounds < 1 or (args.waves is not None and args.waves < 1):
-        parser.error("--rounds and --waves must be 1 or more")
+    if any(n is not None and n < 1 for n in (args.rounds, args.waves, args.max_requests)):
+        parser.error("--rounds, --waves and --max-requests must be 1 or more")
     return args
 
 
@@ -81,7 +89,7 @@ class Comparison:
         arms = parse_arms(args.arms, profiles)
         texts = args.case or ["decode:128"]
         self._cases = [
-            case
+            _capped(case, args.max_requests)
             for text in texts
             for case in parse_cases(text, arms, profiles, args.rounds, args.waves)
         ]
@@ -101,13 +109,20 @@ class Comparison:
             stack.callback(self._finish, fleet)
             stack.callback(fleet.stop)
             model = args.model or str(write_shape(args.shape, scratch))
-            for arm in self._arms:
-                fleet.start(arm, [model, *self._serve_arguments(scratch)])
+            self._start(fleet, [model, *self._serve_arguments(scratch)])
             if args.check_tokens:
                 check = TokenCheck(self._arms, scratch / "seeded", logs, on_cpu_preview())
                 stack.callback(check.stop)
             self._measure(fleet, model, check if args.check_tokens else None)
         return not fleet.failures
+
+    def _start(self, fleet: Fleet, words: list[str]) -> None:
+        stock = [a for a in self._arms if a.kind == STOCK and a.profile not in (None, "none")]
+        if stock and self._args.share_stock:
+            fleet.start_shared_stock(stock, words)
+        for arm in self._arms:
+            if arm not in fleet.servers:
+                fleet.start(arm, words)
 
     def _measure(self, fleet: Fleet, model: str, check: TokenCheck | None) -> None:
         from vllm_cc.engine.bench_load import Load  # Slow, so it loads while the servers start.
@@ -190,6 +205,12 @@ def save_runs(path: Path, runs: dict[str, Any], hardware: dict[str, Any]) -> Non
         for name, value in summary.headline(run["summary"], run["arms"], bool(label)).items()
     }
     write_results(path, headline, hardware, runs=runs)
+
+
+def _capped(case: Case, most: int | None) -> Case:
+    if most is not None and most < case.concurrency:
+        raise CcError(f"--max-requests {most} is too few to reach {case}")
+    return dataclasses.replace(case, num_requests=min(case.num_requests, most or case.num_requests))
 
 
 def _baseline(arms: tuple[Arm, ...]) -> Arm:

@@ -39,7 +39,7 @@ static bool claim(Seat *seat, bool from_the_dead) {
 
 Channel *channel_open(int device) {
     for (int from_the_dead = 0; from_the_dead <= 1; from_the_dead++) {
-        for (int index = 0; index < settings.max_contexts; index++) {
+        for (int index = 0; index < settings->max_contexts; index++) {
             Seat *seat = &bridge->seats[index];
             if (!claim(seat, from_the_dead)) continue;
             seat->device = device;
@@ -63,7 +63,7 @@ void channel_close(Channel *channel) {
 bool several_contexts(void) { return open_channels > 1; }
 
 Channel *channel_of_context(Context context) {
-    for (int index = 0; context && index < settings.max_contexts; index++)
+    for (int index = 0; context && index < settings->max_contexts; index++)
         if (channels[index].context == context) return &channels[index];
     return NULL;
 }
@@ -117,7 +117,7 @@ void channel_release(Channel *channel) {
 }
 
 int64_t channel_pay_tolls(Channel *channel, int64_t from, uint64_t count) {
-    int64_t end = from + count * settings.toll;
+    int64_t end = from + count * settings->toll;
     channel->seat->busy_until = end + LEASE;
     wait_until(end);
     return end;
@@ -126,12 +126,12 @@ int64_t channel_pay_tolls(Channel *channel, int64_t from, uint64_t count) {
 // The GPU's total for as many contexts as are copying now, in any process, split evenly.
 static double share(const Channel *channel, Direction direction, int64_t time) {
     int busy = 1;
-    for (int index = 0; index < settings.max_contexts; index++) {
+    for (int index = 0; index < settings->max_contexts; index++) {
         const Seat *seat = &bridge->seats[index];
         busy += seat != channel->seat && seat->busy_until > time &&
                 seat->device == channel->seat->device;
     }
-    return settings.total_rate[direction][(busy < MAX_CONTEXTS ? busy : MAX_CONTEXTS) - 1] / busy;
+    return settings->total_rate[direction][(busy < MAX_CONTEXTS ? busy : MAX_CONTEXTS) - 1] / busy;
 }
 
 int64_t channel_carry(Channel *channel, int64_t from, Direction direction, uint64_t bytes) {

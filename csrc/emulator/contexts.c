@@ -24,10 +24,10 @@ typedef struct {
 
 static bool begin_creation(Creation *creation, int device) {
     if (!(creation->channel = channel_open(device))) {
-        warn("a context was refused: the profile allows %d", (int)settings.max_contexts);
+        warn("a context was refused: the profile allows %d", (int)settings->max_contexts);
         return false;
     }
-    creation->ends_at = reserve(&bridge->lifecycle_free_at, settings.context_create);
+    creation->ends_at = reserve(&bridge->lifecycle_free_at, settings->context_create);
     return true;
 }
 
@@ -43,7 +43,7 @@ static Result end_creation(const Creation *creation, Result result, const Contex
 }
 
 #define CREATE(context, device, call)                                    \
-    if (!settings.emulating) return call;                                \
+    if (!settings->emulating) return call;                                \
     Creation creation;                                                   \
     if (!begin_creation(&creation, device)) return ERROR_OUT_OF_MEMORY;  \
     return end_creation(&creation, call, context)
@@ -66,7 +66,7 @@ static Result destroy(Result (*real)(Context), Context context) {
     forget_functions();
     Channel *channel = channel_of_context(context);
     if (!channel || is_primary_context(context)) return real(context);
-    int64_t ends_at = reserve(&bridge->lifecycle_free_at, settings.context_destroy);
+    int64_t ends_at = reserve(&bridge->lifecycle_free_at, settings->context_destroy);
     channel_attach(channel, NULL);  // the driver may give the same handle to the next context
     Result result = real(context);
     if (result != SUCCESS) {
@@ -82,7 +82,7 @@ HOOK(cuCtxDestroy, cuCtxDestroy, 2000, (Context context), { return destroy(real,
 HOOK(cuCtxDestroy_v2, cuCtxDestroy, 4000, (Context context), { return destroy(real, context); })
 
 static bool is_tracked(int device) {
-    return settings.emulating && device >= 0 && device < MAX_DEVICES;
+    return settings->emulating && device >= 0 && device < MAX_DEVICES;
 }
 
 static Result create_primary(Result (*real)(Context *, int), Context *context, int device) {
@@ -111,7 +111,7 @@ static Result release_primary(Result (*real)(int), int device) {
     Channel *channel = channel_of_context(atomic_exchange(&primary_contexts[device], NULL));
     if (channel) {
         channel_close(channel);
-        wait_until(reserve(&bridge->lifecycle_free_at, settings.context_destroy));
+        wait_until(reserve(&bridge->lifecycle_free_at, settings->context_destroy));
     }
     return SUCCESS;
 }

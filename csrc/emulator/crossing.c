@@ -101,7 +101,7 @@ static void peer_copy_ended(void *data) {
 }
 
 static PeerCopy *begin_peer_copy(const Traffic *traffic, Stream stream) {
-    int64_t duration = traffic->peer_bytes / settings.peer_rate;
+    int64_t duration = traffic->peer_bytes / settings->peer_rate;
     PeerCopy *copy = duration < SHORTEST_PACED_PEER_COPY ? NULL : malloc(sizeof *copy);
     if (!copy) return NULL;
     *copy = (PeerCopy){.device = traffic->peer_device, .duration = duration};
@@ -115,7 +115,7 @@ static PeerCopy *begin_peer_copy(const Traffic *traffic, Stream stream) {
 static bool waits_for_stream(const Crossing *crossing) {
     const Traffic *traffic = &crossing->traffic;
     return crossing->synchronous || traffic->pieces[DOWNLOAD] || traffic->pinned_upload ||
-           traffic->bytes[UPLOAD] > (uint64_t)settings.async_pageable_bytes;
+           traffic->bytes[UPLOAD] > (uint64_t)settings->async_pageable_bytes;
 }
 
 void crossing_begin(Crossing *crossing) {
@@ -126,10 +126,10 @@ void crossing_begin(Crossing *crossing) {
     if (traffic->peer_bytes) crossing->peer_copy = begin_peer_copy(traffic, crossing->stream);
     if (!(crossing->counted = traffic_crosses(traffic))) return;
 
-    if (!settings.batch_pays_per_piece)
+    if (!settings->batch_pays_per_piece)
         for (Direction direction = UPLOAD; direction < DIRECTIONS; direction++)
             traffic->pieces[direction] = traffic->pieces[direction] > 0;
-    if (!settings.emulating) return;
+    if (!settings->emulating) return;
 
     if ((crossing->waits = waits_for_stream(crossing))) {
         bool was_busy;
@@ -156,7 +156,7 @@ Result crossing_end(Crossing *crossing, Result result) {
 // The graph's kernels must not hold the channel, so its copies are charged once it has run.
 Result cross_in_graph(const Traffic *traffic, Stream stream, int64_t entered_at) {
     if (!runs_now(stream)) return SUCCESS;
-    if (settings.emulating) {
+    if (settings->emulating) {
         Result result = drain(stream, NULL);
         if (result != SUCCESS) return result;
         take_and_pay(stream, traffic);
@@ -168,6 +168,6 @@ Result cross_in_graph(const Traffic *traffic, Stream stream, int64_t entered_at)
 void cross_in_parameters(uint64_t bytes, Stream stream) {
     Traffic traffic = {.pieces[UPLOAD] = 1, .bytes[UPLOAD] = bytes};
     int64_t entered_at = now();
-    if (settings.emulating) take_and_pay(stream, &traffic);
+    if (settings->emulating) take_and_pay(stream, &traffic);
     record(&traffic, entered_at);
 }

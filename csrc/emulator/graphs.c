@@ -107,7 +107,7 @@ HOOK(cuGraphExecDestroy, cuGraphExecDestroy, 10000, (GraphExec exec), {
 })
 
 HOOK_BOTH(cuGraphLaunch, _ptsz, cuGraphLaunch, 10000, (GraphExec exec, Stream stream), {
-    if (settings.graph_launch_extra) wait_until(now() + settings.graph_launch_extra);
+    if (settings->graph_launch_extra) wait_until(now() + settings->graph_launch_extra);
     const Entry *entry = find(exec);
     int64_t entered_at = entry ? now() : 0;
     Result result = real(exec, stream);

@@ -40,13 +40,13 @@ static size_t parameter_bytes(Function function, void **extra) {
 }
 
 static void charge_parameters(Function function, void **extra, Stream stream) {
-    int64_t excess = parameter_bytes(function, extra) - settings.usual_launch_bytes;
+    int64_t excess = parameter_bytes(function, extra) - settings->usual_launch_bytes;
     if (excess > 0) cross_in_parameters(excess, stream);
 }
 
 // The function is asked about only after the driver has accepted it, and loaded it.
 #define LAUNCH(function, extra, stream, call)                                            \
-    if (settings.kernel_launch_extra) wait_until(now() + settings.kernel_launch_extra);  \
+    if (settings->kernel_launch_extra) wait_until(now() + settings->kernel_launch_extra);  \
     Result result = call;                                                                \
     if (result != SUCCESS) return result;                                                \
     ledger_count_kernel_launch();                                                        \

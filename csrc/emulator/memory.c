@@ -44,7 +44,7 @@ static bool is_pinned(Address address) {
 Place locate(Address address, int memory_type) {
     if (memory_type == MEMORY_UNIFIED) return ask_driver(address);
     if (memory_type == MEMORY_HOST) {
-        bool pinned = settings.emulating && is_pinned(address);  // counting need not know
+        bool pinned = settings->emulating && is_pinned(address);  // counting need not know
         return (Place){.residence = pinned ? PINNED : PAGEABLE, .device = -1};
     }
     // A "device" address may be a view of host memory, or belong to another context.
@@ -59,7 +59,7 @@ Place locate(Address address, int memory_type) {
 static bool refuses_mapping(const void *caller) {
     static const char *const exempt[] = {"/libcublas", "/libcudnn",    "/libcufft",
                                          "/libnccl",   "/libcusolver", "/libcusparse"};
-    if (!settings.memory_rules) return false;
+    if (!settings->memory_rules) return false;
     Dl_info library;
     const char *file = dladdr(caller, &library) ? strrchr(library.dli_fname, '/') : NULL;
     for (size_t index = 0; file && index < sizeof exempt / sizeof *exempt; index++)
@@ -85,7 +85,7 @@ HOOK(cuMemAllocHost_v2, cuMemAllocHost, 3020, (void **memory, size_t size), {
 
 #define HOOK_REGISTER(symbol, since)                                                      \
     HOOK(symbol, cuMemHostRegister, since, (void *memory, size_t size, unsigned flags), { \
-        if (settings.memory_rules) return ERROR_NOT_SUPPORTED;                            \
+        if (settings->memory_rules) return ERROR_NOT_SUPPORTED;                            \
         return allocated(real(memory, size, flags), &memory, size);                       \
     })
 HOOK_REGISTER(cuMemHostRegister, 4000)
@@ -118,7 +118,7 @@ static void report_managed(void *answer) { *(char *)answer = 1; }
 HOOK(cuPointerGetAttribute, cuPointerGetAttribute, 4000,
      (void *answer, int attribute, Address address), {
     Result result = real(answer, attribute, address);
-    if (result != SUCCESS || !settings.memory_rules) return result;
+    if (result != SUCCESS || !settings->memory_rules) return result;
     if (attribute == POINTER_IS_MANAGED && is_pinned(address)) report_managed(answer);
     // This is how Triton hands a host tensor to a kernel. It checks for just this error.
     if (attribute == POINTER_DEVICE_POINTER && is_pinned(address) &&
@@ -130,19 +130,19 @@ HOOK(cuPointerGetAttribute, cuPointerGetAttribute, 4000,
 HOOK(cuPointerGetAttributes, cuPointerGetAttributes, 7000,
      (unsigned count, const int *attributes, void **answers, Address address), {
     Result result = real(count, attributes, answers, address);
-    if (result == SUCCESS && settings.memory_rules && is_pinned(address))
+    if (result == SUCCESS && settings->memory_rules && is_pinned(address))
         for (unsigned index = 0; index < count; index++)
             if (attributes[index] == POINTER_IS_MANAGED) report_managed(answers[index]);
     return result;
 })
 
 HOOK(cuMulticastCreate, cuMulticastCreate, 12010, (uint64_t *handle, const void *properties), {
-    return settings.emulating ? ERROR_NOT_SUPPORTED : real(handle, properties);
+    return settings->emulating ? ERROR_NOT_SUPPORTED : real(handle, properties);
 })
 
 HOOK(cuDeviceGetAttribute, cuDeviceGetAttribute, 2000, (int *value, int attribute, int device), {
     Result result = real(value, attribute, device);
-    if (result == SUCCESS && settings.emulating && attribute == DEVICE_MULTICAST_SUPPORTED)
+    if (result == SUCCESS && settings->emulating && attribute == DEVICE_MULTICAST_SUPPORTED)
         *value = 0;
     return result;
 })

@@ -18,7 +18,7 @@
 _Static_assert(sizeof(Bridge) <= 16384, "settings.py makes a file of this size");
 
 Bridge *bridge;
-Settings settings;
+const Settings *settings;
 static Ledger *ledger;
 static __thread Row *own_row;
 
@@ -61,8 +61,8 @@ static void forget_row(void) { own_row = NULL; }
 void shared_open(void) {
     bridge = map_file("bridge", sizeof(Bridge));
     ledger = map_file("ledger", sizeof(Ledger) + sizeof(Row));
-    settings = bridge->settings;
-    if (settings.version != BRIDGE_VERSION || ledger->version != LEDGER_VERSION)
+    settings = &bridge->settings;
+    if (settings->version != BRIDGE_VERSION || ledger->version != LEDGER_VERSION)
         give_up("this build of the emulator", "it is of another release; install vllm-cc again");
     pthread_atfork(NULL, NULL, forget_row);
 }

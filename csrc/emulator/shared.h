@@ -8,7 +8,7 @@
 enum { BRIDGE_VERSION = 1, LEDGER_VERSION = 1, MAX_CONTEXTS = 256, MAX_DEVICES = 64 };
 typedef enum { UPLOAD, DOWNLOAD, DIRECTIONS } Direction;
 
-// Written once by settings.py. Times are in nanoseconds, and rates in bytes a nanosecond (GB/s).
+// Written by settings.py. Times are in nanoseconds, and rates in bytes a nanosecond (GB/s).
 typedef struct {
     int64_t version;
     int64_t emulating;  // 0: only count
@@ -62,7 +62,7 @@ typedef struct {
 _Static_assert(sizeof(Row) == 128 && sizeof(Ledger) == 128, "ledger.py relies on these sizes");
 
 extern Bridge *bridge;
-extern Settings settings;
+extern const Settings *settings;
 
 void shared_open(void);
 void warn(const char *format, ...) __attribute__((format(printf, 1, 2)));

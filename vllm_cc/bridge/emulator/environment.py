@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_cc.bridge.emulator.ledger import create_ledger
-from vllm_cc.bridge.emulator.settings import pack_settings
+from vllm_cc.bridge.emulator.settings import pack_settings, replace_settings
 from vllm_cc.errors import CcError
 from vllm_cc.native import native_file
 from vllm_cc.policy.profile import Profile
@@ -25,6 +25,15 @@ _RTLD_DI_LINKMAP = 2
 class Emulation:
     environment: dict[str, str]
     ledger: Path
+    # None if it only counts.
+    _settings: Path | None = None
+    _allow_mapped_memory: bool = False
+
+    def switch_to(self, profile: Profile) -> None:
+        """Running processes pay these costs from now on. Call it while they are idle."""
+        if self._settings is None:
+            raise CcError("an emulation that only counts can't be given a profile later")
+        replace_settings(self._settings, profile, self._allow_mapped_memory)
 
 
 @contextmanager
@@ -53,7 +62,8 @@ def emulation(
             "LD_LIBRARY_PATH": ":".join(search_path),
             PROFILE_VARIABLE: profile.name if profile else "none",
         }
-        yield Emulation(dict(os.environ) | changes, ledger)
+        settings = folder / "bridge" if profile else None
+        yield Emulation(dict(os.environ) | changes, ledger, settings, allow_mapped_memory)
 
 
 def _links(library: str, real_name: str) -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """The file that hands a profile to the hooks. The layout is `Bridge` in csrc/emulator/shared.h."""
 
 import struct
+from pathlib import Path
 
 from vllm_cc.policy.profile import MAX_CONTEXTS, Profile, load_profile
 
@@ -35,3 +36,9 @@ def pack_settings(profile: Profile | None, allow_mapped_memory: bool) -> bytes:
         *map(profile.total_d2h_gbps, counts),
     )
     return content.ljust(_FILE_BYTES, b"\0")
+
+
+def replace_settings(path: Path, profile: Profile, allow_mapped_memory: bool) -> None:
+    """In place, since running processes map the file and keep their state in it."""
+    with path.open("r+b") as file:
+        file.write(pack_settings(profile, allow_mapped_memory)[: _SETTINGS.size])
