@@ -47,6 +47,9 @@ SCENARIOS = {
         ),
     ),
     "speculative": Scenario(flags=("--speculative-config", _DRAFT), rare_options=False),
+    "tiled-speculative": Scenario(
+        flags=("--speculative-config", _DRAFT), sampled=False, batch_invariant=False
+    ),
     "lora": Scenario(flags=("--enable-lora", "--max-loras", "2"), sampled=False, adapters=2),
     "vision": Scenario(
         shape="tiny-vision",

@@ -47,7 +47,7 @@ def test_answers_equal_stocks(on_gpu, scenario, arm):
     if scenario == "speculative":
         accepted = counts["vllm:spec_decode_num_accepted_tokens"]
         assert 0 < accepted < counts["vllm:spec_decode_num_draft_tokens"]
-    if scenario == "mixed":
+    if scenario in ("mixed", "speculative"):
         assert "mixed-graphs" in actual["plan"]["switches"]
     if "@" in arm:
         assert actual["plan"]["mode"] == "on"
@@ -66,7 +66,7 @@ def test_the_patch_series_keeps_stocks_answers(on_gpu, scenario, arm):
     assert per_step(actual, "graph_launches") <= 1
 
 
-@runs("tiled cc-aware@none")
+@runs("tiled cc-aware@none", "tiled-speculative cc-aware")
 def test_whole_graphs_are_right_with_tile_planning_on(on_gpu, scenario, arm):
     """Rounding now differs, so replies may part at a near tie, but not by more before it."""
     expected, actual = on_gpu(scenario, "gold"), on_gpu(scenario, arm)

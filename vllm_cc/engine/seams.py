@@ -201,6 +201,11 @@ CHOOSE_GRAPHS = Seam(
     "self",
     "cudagraph_mode decode_mode mixed_mode separate_routine",
 )
+TARGET_GRAPHS = Seam(
+    "vllm.v1.worker.gpu.cudagraph_utils:ModelCudaGraphManager",
+    "tell the target model's graphs from a draft's",
+    CHOOSE_GRAPHS.retired_by,
+)
 OVERWRITE_BLOCKS = Seam(
     _RUNNER + "GPUModelRunner.update_requests",
     "finish KV offload's stores of the blocks that it overwrites",
@@ -228,6 +233,7 @@ IN_WORKER = (
     STOCK_DRAIN,
     STOCK_DOWNLOAD,
     CHOOSE_GRAPHS,
+    TARGET_GRAPHS,
     OVERWRITE_BLOCKS,
     STOP_RUNNER,
 )

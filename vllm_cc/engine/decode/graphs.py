@@ -30,7 +30,7 @@ def obstacle(runner: Any) -> str | None:
     if graph_mode != CUDAGraphMode.FULL_AND_PIECEWISE:
         return f"vLLM chose cudagraph_mode {graph_mode.name}"
     unchecked = {
-        "speculative decoding": config.speculative_config is not None,
+        "this kind of speculation": not _is_plain_draft_or_none(config.speculative_config),
         "LoRA": config.lora_config is not None,
         "a KV connector": config.kv_transfer_config is not None,
         "a multimodal model": model.is_multimodal_model,
@@ -59,6 +59,15 @@ def match_capture(input_batch: Any, graph: Any) -> None:
     """FlashAttention plans its tiles from the longest query, so give it the captured bound."""
     if graph.cg_mode == CUDAGraphMode.FULL and graph.uniform_token_count is None:
         input_batch.max_query_len = graph.num_tokens
+
+
+def _is_plain_draft_or_none(speculation: Any) -> bool:
+    """The others read the target's hidden states, or vary the lengths that it verifies."""
+    return speculation is None or (
+        speculation.method == "draft_model"
+        and not speculation.uses_dynamic_speculative_decoding()
+        and not speculation.enable_adaptive_verification
+    )
 
 
 def _all_flash_attention_3(model: Any) -> bool:

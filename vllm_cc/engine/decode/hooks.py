@@ -87,7 +87,9 @@ def _new_output(original: Callable[..., None], output: Any, *args: Any, **named:
 
 
 def _choose_graphs(original: Callable[..., None], manager: Any) -> None:
-    if _path is None or Switch.MIXED_GRAPHS not in _path.switches:
+    # A draft keeps stock's graphs: it plans its attention from lengths that we can't bound.
+    is_targets = isinstance(manager, seams.TARGET_GRAPHS.get())
+    if _path is None or Switch.MIXED_GRAPHS not in _path.switches or not is_targets:
         return original(manager)
     if not graphs.choose_whole_graphs(original, manager):
         _path.switches.remove(Switch.MIXED_GRAPHS)
