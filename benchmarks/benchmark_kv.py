@@ -32,8 +32,9 @@ ARMS = {
     summary.EAGER: (CC_AWARE, [_THRESHOLD, "1"]),
     summary.OURS: (CC_AWARE, []),
 }
-# In prefixes. Three others must evict one from the GPU, and nothing in a round from the host.
-_GPU_CACHE, _HOST_POOL = 2.25, 10
+# In prefixes. Three others must evict one from the GPU, and the host must hold all the chats.
+_GPU_CACHE, _HOST_POOL = 2.25, 7
+_WARM_UP_TOKENS = 1024
 _TIMEOUT_S = 900
 
 
@@ -78,7 +79,7 @@ class Churn:
                 self._servers[name] = self._start(name, model)
                 stack.callback(self._servers[name].stop)
             turns = [*self._arms, *[summary.GOLD_AGAIN] * (GOLD in self._arms)]
-            # The first round warms the kernels, and is not kept.
+            # The first round warms the kernels with short prompts, and is not kept.
             for number in range(self._args.rounds + 1):
                 first = number % len(turns)
                 for name in turns[first:] + turns[:first]:
@@ -113,7 +114,7 @@ class Churn:
             self._servers[name].wait_until_healthy(time.monotonic() + _TIMEOUT_S)
             # Gold's second turn needs prompts that it has not seen.
             seed = 2 * number + (turn != name)
-            found = asyncio.run(self._measure(name, seed, with_chat=seed == 2))
+            found = asyncio.run(self._measure(name, seed, warming=not number))
         except (CcError, OSError, aiohttp.ClientError) as error:
             self._failures[name] = str(error).replace(str(self._scratch), "")
             print(f"FAILED {name}: {error}", file=sys.stderr)
@@ -121,13 +122,14 @@ class Churn:
         if number:
             self._rounds.setdefault(turn, []).append(found)
 
-    async def _measure(self, name: str, seed: int, with_chat: bool) -> dict[str, float]:
+    async def _measure(self, name: str, seed: int, warming: bool) -> dict[str, float]:
         args, server = self._args, self._servers[name]
         ledger = self._scratch / f"{name}.ledger" if self._arms[name].profile else None
-        sizes = Sizes(args.prefix_tokens, args.neighbours, args.neighbour_tokens)
+        length = min(args.prefix_tokens, _WARM_UP_TOKENS) if warming else args.prefix_tokens
+        sizes = Sizes(length, args.neighbours, args.neighbour_tokens)
         async with open_session(server.url, None, _TIMEOUT_S) as session:
             workloads = Workloads(session, server, ledger, sizes)
-            return await workloads.churn(seed) | (await workloads.chat(seed) if with_chat else {})
+            return await workloads.churn(seed) | (await workloads.chat(seed) if seed == 2 else {})
 
     def _save(self) -> None:
         if not self._rounds:

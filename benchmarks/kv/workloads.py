@@ -39,6 +39,7 @@ class Workloads:
 
     async def churn(self, seed: int) -> dict[str, float]:
         self._random.seed(seed)
+        await self._ttft(seen_once := self._prompt())
         prefix = self._prompt()
         found = {
             "cold_ttft_s": await self._ttft(prefix),
@@ -51,11 +52,13 @@ class Workloads:
         found["warm_ttft_s"] = await self._ttft(prefix)
         after = await self._settled_counts()
         found |= {name: after[name] - evicted[name] for name in after.keys() - {"stored_bytes"}}
-        await self._evict()
+        # It is also the first of the three that evict the prefix again.
+        found["first_reuse_ttft_s"] = await self._ttft(seen_once)
+        await self._evict(_EVICTORS - 1)
+        before = await self._settled_counts()
         found["neighbour_p99_itl_s"] = await self._gaps_while_restoring(prefix)
-        await self._ttft(once := self._prompt())
-        await self._evict()
-        return found | {"first_reuse_ttft_s": await self._ttft(once)}
+        restored = (await self._settled_counts())["restored_bytes"] - before["restored_bytes"]
+        return found | {"restored_beside_neighbours_bytes": restored}
 
     async def chat(self, seed: int) -> dict[str, float]:
         """Each turn resends its history, and the chats together outgrow the GPU's cache."""
@@ -74,8 +77,8 @@ class Workloads:
         tokens = range(_LOWEST_TOKEN, _VOCABULARY)
         return self._random.choices(tokens, k=length or self._sizes.prefix_tokens + 1)
 
-    async def _evict(self) -> None:
-        for _ in range(_EVICTORS):
+    async def _evict(self, prompts: int = _EVICTORS) -> None:
+        for _ in range(prompts):
             await self._ttft(self._prompt())
 
     async def _ttft(self, prompt: list[int]) -> float:
@@ -113,7 +116,7 @@ class Workloads:
         last = None
         while (counts := self._counts()) != last:
             last = counts
-            await asyncio.sleep(0.3)
+            await asyncio.sleep(0.2)
         return counts
 
     def _counts(self) -> dict[str, float]:

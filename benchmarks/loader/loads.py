@@ -85,9 +85,14 @@ def _answer(job: dict[str, Any], config: Any, answers: Path) -> None:
 
 
 def main(jobs: Path, answers: Path) -> None:
+    last = None
     for job in json.loads(jobs.read_text()):
         config = EngineArgs(**job["arguments"]).create_engine_config()
-        set_page_cache(Path(job["arguments"]["model"]), job["label"]["cached"])
+        model, cached = Path(job["arguments"]["model"]), job["label"]["cached"]
+        # Any load leaves its checkpoint cached if it found it so.
+        if last != (model, True) or not cached:
+            set_page_cache(model, cached)
+        last = model, cached
         process = multiprocessing.get_context("fork").Process(
             target=_answer, args=(job, config, answers)
         )

@@ -16,8 +16,8 @@ from vllm_cc.errors import CcError
 
 logger = logging.getLogger("vllm.cc")
 
-# One crosses while two copy between their slots and the pool, which is the slower part.
-_LANES = 3
+# One crosses while the others copy between their slots and the pool, which is the slower part.
+_LANES = 4
 _PATIENCE_AT_EXIT_S = 2.0
 
 
