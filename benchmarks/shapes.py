@@ -67,6 +67,27 @@ SHAPES = {
     },
     "tiny-windowed": _TINY
     | {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "tiny-mla": _TINY
+    | {
+        "architectures": ["DeepseekV2ForCausalLM"],
+        "model_type": "deepseek_v2",
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "head_dim": 64,
+        "q_lora_rank": None,
+        "first_k_dense_replace": _TINY["num_hidden_layers"],
+    },
+    "tiny-mamba": _TINY
+    | {
+        "architectures": ["GraniteMoeHybridForCausalLM"],
+        "model_type": "granitemoehybrid",
+        "layer_types": ["mamba", "attention"] * 2,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "attention_multiplier": 0.09,
+        "mamba_n_heads": 16,
+        "mamba_d_state": 32,
+    },
     "tiny-vision": {
         "architectures": ["Qwen2VLForConditionalGeneration"],
         "model_type": "qwen2_vl",

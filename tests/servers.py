@@ -19,6 +19,11 @@ def preview_environment(**more):
     return inherited | {"VLLM_CC_CPU": "1", "OMP_NUM_THREADS": "1"} | more
 
 
+def importing_from(folder):
+    """The variable that puts `folder` in front of what is already importable."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
+
+
 def launch(folder, *flags, model=MODEL, vllm=(sys.executable, "-m", VLLM_MODULE), **environ):
     """`vllm serve`, started in `folder` and not yet waited for."""
     server = Server(

@@ -40,6 +40,8 @@ def load(loader, config, device):
 
 
 def compare(folder, name, config, rank):
+    if name == "expandable":
+        torch.cuda.memory._set_allocator_settings("expandable_segments:True")
     log = []
     logging.getLogger("vllm.cc").addFilter(lambda record: log.append(record.getMessage()) or True)
     size, meeting = config.parallel_config.world_size, f"file://{folder}/{name}.meeting"
@@ -68,7 +70,7 @@ def main(folder):
     platform._refuse_what_needs_kernels = lambda config: None
     platform.PreviewPlatform.supported_dtypes = [torch.bfloat16, torch.float32]
     torch.cpu._is_amx_tile_supported = _cpu_ops.cpu_has_amx_fp8 = lambda: True
-    processes = multiprocessing.get_context("spawn" if ON_GPU else "fork")
+    processes = multiprocessing.get_context("fork")
     for name, arguments in json.loads((folder / "cases.json").read_text()).items():
         config = EngineArgs(**arguments).create_engine_config()
         ranks = [

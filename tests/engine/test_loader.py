@@ -10,14 +10,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.loader.checkpoint import write_checkpoint
 from tests.conftest import has_gpu
 from tests.engine import checkpoints
 from tests.servers import MODEL, preview_environment
 from vllm_cc.harness.arms import Arm
 
-# Ranks, by case. One GPU holds only one.
-LOADED = {"smol": 1, "smol-tp": 3, "sharded": 1, "moe": 1, "moe-tp": 2, "fp8": 1, "4-bit": 1}
-LOADED = {name: ranks for name, ranks in LOADED.items() if ranks == 1 or not has_gpu()}
+# Ranks, by case. A GPU's host need not reach the hub, and one GPU holds one rank.
+LOADED = {"sharded": 1, "moe": 1, "fp8": 1, "4-bit": 1}
+LOADED |= {"large": 1, "expandable": 1} if has_gpu() else {"smol": 1, "smol-tp": 3, "moe-tp": 2}
 
 
 def write_cases(tiny, moe, folder):
@@ -39,13 +40,15 @@ def write_cases(tiny, moe, folder):
     models["fp8"] = checkpoints.as_fp8(tiny, folder / "fp8")
     models["4-bit"] = checkpoints.as_4_bit(tiny, folder / "4-bit")
     models |= {"pickled": pickled, "lacking": lacking}
+    if has_gpu():
+        models["large"] = models["expandable"] = write_checkpoint(0.75, folder)
     options = {"contexts": 3, "staging": "40MiB"}
     cases = {
         name: {"model": str(models[name]), "tensor_parallel_size": LOADED.get(name, 1)}
         | {"model_loader_extra_config": options, "max_model_len": 128}
         for name in (*LOADED, "pickled", "lacking")
     }
-    cases["smol"]["dtype"] = "float32"  # Converted on the way.
+    cases["sharded" if has_gpu() else "smol"]["dtype"] = "float32"  # Converted on the way.
     (folder / "cases.json").write_text(json.dumps(cases))
 
 

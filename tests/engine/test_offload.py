@@ -1,24 +1,18 @@
 """A real server whose KV cache holds one prompt at a time, so that the next evicts it."""
 
-import http.client
-import itertools
-import json
 import os
-import random
 import threading
-import time
 from pathlib import Path
 
-import openai
 import psutil
 import pytest
 
 from tests.conftest import has_gpu
-from tests.servers import serving
+from tests.engine.offloading import PREFIX, Offloading, new_prompt, wait_for
+from tests.servers import importing_from, serving
 from vllm_cc.harness.server import total
 
-BLOCK, PREFIX = 32, 128
-SEEDS = itertools.count()
+BLOCK = 32
 SETUPS = {
     "plain": ("tiny", 7, []),
     "hybrid": ("tiny-windowed", 12, ["--max-num-batched-tokens", "64"]),
@@ -26,67 +20,6 @@ SETUPS = {
     "uneven stages": ("tiny", 7, ["-pp", "2"]),
     "chunks": ("tiny", 7, ["--kv-transfer-config.kv_connector_extra_config.blocks_per_chunk", "2"]),
 }
-
-
-class Offloading:
-    def __init__(self, server, orders):
-        self.server, self.orders = server, orders
-        self.client = openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0)
-
-    def ask(self, prompt, salt=None):
-        """The reply's tokens and logprobs."""
-        options = {"max_tokens": 3, "temperature": 0, "logprobs": 1, "model": self.server.model}
-        body = {"cache_salt": salt, "ignore_eos": True, "return_token_ids": True}
-        [reply] = self.client.completions.create(prompt=prompt, extra_body=body, **options).choices
-        return reply.token_ids, reply.logprobs.token_logprobs
-
-    def evict(self):
-        for _ in range(2):
-            self.client.completions.create(
-                model=self.server.model, prompt=new_prompt(155), max_tokens=1
-            )
-
-    def stored_and_evicted(self):
-        """A prompt, and its reply on a hit in the GPU's cache."""
-        prompt = new_prompt()
-        self.ask(prompt)
-        on_a_hit = self.ask(prompt)
-        self.evict()
-        return prompt, on_a_hit
-
-    def counts(self):
-        samples = self.server.metrics()
-        names = ("stored_bytes", "restored_bytes", "skipped_bytes", "failed_transfers")
-        return {name.split("_")[0]: total(samples, f"vllm_cc:kv_{name}_total") for name in names}
-
-    def changes_since(self, before):
-        return {name: n - before[name] for name, n in self.counts().items() if n != before[name]}
-
-    def start_a_held_restore(self, prompt):
-        self.orders.write_text("hold restore")
-        (held := self.orders.with_suffix(".held")).unlink(missing_ok=True)
-        connection = http.client.HTTPConnection(self.server.url.removeprefix("http://"))
-        body = json.dumps({"prompt": prompt, "stream": True})
-        connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
-        wait_for(held.exists)
-        return connection
-
-    def holds_no_block(self):
-        samples = self.server.metrics()
-        gauges = ("vllm:kv_cache_usage_perc", "vllm:kv_offload_cpu_cache_usage_perc")
-        assert set(gauges) <= {sample.name for sample in samples}
-        return not any(total(samples, gauge) for gauge in gauges)
-
-
-def new_prompt(length=PREFIX + 1):
-    return random.Random(next(SEEDS)).choices(range(3, 2048), k=length)
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.fixture(
@@ -101,11 +34,12 @@ def running(request, seeded_model, tmp_path_factory):
     (orders := folder / "orders").write_text("")
     flags = [*flags, "--cc-mode", "on", "--kv-offloading-size", "0.125", "--max-model-len", "160"]
     flags += ["--block-size", str(BLOCK), "--num-gpu-blocks-override", str(blocks)]
-    flags += ["--kv-cache-memory-bytes", str(64 << 20), "--gpu-memory-utilization", "0.05"]
+    flags += ["--kv-cache-memory-bytes", str(64 << 20), "--gpu-memory-utilization", "0.01"]
     flags += ["--worker-extension-cls", "tests.engine.kv_faults.Faults"]
-    environ = {"KV_FAULT": str(orders), "PYTHONPATH": str(Path(__file__).parents[2])}
+    environ = {"KV_FAULT": str(orders)} | importing_from(Path(__file__).parents[2])
     environ |= {"VLLM_PP_LAYER_PARTITION": "1,3"} if "-pp" in flags else {}
     if has_gpu():
+        flags += ["--max-num-seqs", "8"]
         environ |= {"VLLM_CC_CPU": "0", "VLLM_BATCH_INVARIANT": "1"}
     with serving(folder, *flags, model=seeded_model(shape), **environ) as server:
         yield Offloading(server, orders)

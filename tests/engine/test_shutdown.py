@@ -11,9 +11,11 @@ import pytest
 
 from tests.conftest import has_gpu
 from tests.engine import faults
-from tests.servers import START_TIMEOUT_S, launch
+from tests.servers import START_TIMEOUT_S, importing_from, launch
 
 PLAN = ("--cc-mode", "on", "--max-model-len", "4096")
+if has_gpu():
+    PLAN += ("--kv-cache-memory-bytes=64M", "--gpu-memory-utilization=0.01", "--max-num-seqs=8")
 PATIENCE_S = 120
 # On a GPU, these tests start their servers on it.
 DEVICE = {"VLLM_CC_CPU": str(int(not has_gpu()))}
@@ -68,7 +70,7 @@ def finish_reason(chunks):
 @pytest.mark.parametrize("stage", ["load_model", "compile_or_warm_up_model"])
 def test_during_start_up(tmp_path, seeded_model, stage, executor):
     faults.install(tmp_path)
-    environ = {"FAULT": f"slow {stage}", "PYTHONPATH": str(tmp_path)}
+    environ = {"FAULT": f"slow {stage}"} | importing_from(tmp_path)
     flags = ("--distributed-executor-backend", executor)
     with ending_cleanly(tmp_path, seeded_model(), *flags, **environ) as server:
         while f"held in {stage}" not in server.output():

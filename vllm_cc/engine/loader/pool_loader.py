@@ -149,7 +149,7 @@ class PoolLoader(DefaultModelLoader):
         started, total = time.perf_counter(), sum(weight.nbytes for weight in weights())
         self.load_config.use_tqdm_on_load = False  # Our bar takes the place of stock's.
         with _progress_bar(total, self._shared_config.use_tqdm_on_load) as bar:
-            uploads = BulkUploads(pool, bar.update)
+            uploads = BulkUploads(pool, lambda size: bar.update(min(size, total - bar.n)))
             deferral = self._deferral = Deferral(weights(), uploads)
             try:
                 with deferral:
