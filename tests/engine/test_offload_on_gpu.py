@@ -54,8 +54,9 @@ def test_a_restore_gives_the_tokens_and_logprobs_of_a_cache_hit(setup, seeded_mo
             engine.ask(prompt)
         on_a_hit = [engine.ask(prompt) for prompt in prompts]
         empty_the_gpus_cache(engine)
-        assert [engine.ask(prompt) for prompt in prompts] == on_a_hit
+        on_a_restore = [engine.ask(prompt) for prompt in prompts]
         restored = total(server.metrics(), "vllm:external_prefix_cache_hits_total")
         assert restored >= 0.7 * len(prompts) * PROMPT_TOKENS
+        assert on_a_restore == on_a_hit
         assert (engine.counts()["restored"] > 0) == (setup != "stock-route")
         assert len({tuple(tokens) for tokens, _ in on_a_hit}) > 1

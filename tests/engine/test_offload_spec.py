@@ -15,7 +15,7 @@ pytestmark = [
 PAGE = 4096
 
 
-def spec_of(stage=0, layers=(4,), gpu_blocks=100, **options):
+def spec_of(stage=0, layers=(4,), gpu_blocks=100, windows=(None,), mamba=False, **options):
     from vllm.v1.kv_offload import config as offload
 
     from vllm_cc.engine.offload import repairs
@@ -23,7 +23,7 @@ def spec_of(stage=0, layers=(4,), gpu_blocks=100, **options):
 
     ranks = len(layers)
     config = offload.OffloadingConfig(
-        groups=(offload.OffloadingGroupConfig(16, ("layer",), 0),),
+        groups=[offload.OffloadingGroupConfig(16, ("layer",), *g) for g in enumerate(windows)],
         worker_kv_bytes_per_block=layers[stage] * PAGE,
         enable_kv_cache_events=False,
         extra_config={"spec_name": OUR_SPEC, "cpu_bytes_to_use": 1 << 30} | options,
@@ -33,7 +33,7 @@ def spec_of(stage=0, layers=(4,), gpu_blocks=100, **options):
         parallel=SimpleNamespace(rank=stage, world_size=ranks, pp_size=ranks),
     )
     stages = [SimpleNamespace(bytes_per_block=count * PAGE) for count in layers]
-    cache = SimpleNamespace(num_blocks=gpu_blocks, pipeline_stages=stages)
+    cache = SimpleNamespace(num_blocks=gpu_blocks, pipeline_stages=stages, has_mamba_layers=mamba)
     return BridgeOffloadingSpec(repairs._build_config(lambda *_: config, None, cache))
 
 
@@ -52,6 +52,19 @@ def test_a_block_is_still_counted_when_a_large_gpu_evicts_it(options, is_stored)
     for keys in ([prefix], *(others[at : at + 1000] for at in range(0, 70_000, 1000)), [prefix]):
         answer = manager.prepare_store(keys, ReqContext("id"), trigger=StoreTrigger.ON_COMPUTE)
     assert answer.keys_to_store == [prefix] * is_stored
+
+
+@pytest.mark.parametrize("threshold", [2, 5])
+@pytest.mark.parametrize(("mamba", "stored_groups"), [(True, [1, 3]), (False, [])])
+def test_only_mamba_states_are_stored_at_first_sight(mamba, stored_groups, threshold):
+    from vllm.v1.kv_offload.base import ReqContext, StoreTrigger, make_offload_key
+
+    spec = spec_of(windows=(None, 1, 4, 1), mamba=mamba, store_threshold=threshold)
+    keys = [make_offload_key(b"block", group) for group in range(4)]
+    answer = spec.get_manager().prepare_store(
+        keys, ReqContext("id"), trigger=StoreTrigger.ON_COMPUTE
+    )
+    assert answer.keys_to_store == [keys[group] for group in stored_groups]
 
 
 def test_a_pool_too_small_for_one_block_is_refused():

@@ -346,6 +346,13 @@ IN_OFFLOAD = (
         "self",
         "stores_skipped_in_current_batch",
     ),
+    Seam(
+        _OFFLOAD + "cpu.manager:CPUOffloadingManager._record_accesses",
+        "store a Mamba state when it is first seen",
+        "a connector that offers a state again on a hit in the GPU's cache",
+        "self keys counted",
+        "counts",
+    ),
 )
 
 SEAMS = (

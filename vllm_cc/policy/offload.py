@@ -10,6 +10,7 @@ from vllm_cc.host.memory import Room
 CPU_SPEC, OUR_SPEC = "CPUOffloadingSpec", "BridgeOffloadingSpec"
 OUR_SPEC_MODULE = "vllm_cc.engine.offload.spec"
 TIMEOUT_OPTION, GPU_BLOCKS_OPTION = "cc_timeout_s", "cc_gpu_blocks"
+STATE_GROUPS_OPTION = "cc_state_groups"
 FAILURE_POLICY = "kv_load_failure_policy"
 
 _STORE_THRESHOLD = 2

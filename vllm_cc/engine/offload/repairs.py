@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_cc.engine import seams
 from vllm_cc.errors import CcError
-from vllm_cc.policy.offload import GPU_BLOCKS_OPTION, OUR_SPEC
+from vllm_cc.policy.offload import GPU_BLOCKS_OPTION, OUR_SPEC, STATE_GROUPS_OPTION
 from vllm_cc.policy.plan import Plan
 
 
@@ -42,4 +42,8 @@ def _build_config(original: Callable[..., Any], vllm_config: Any, cache: Any) ->
             raise CcError("KV offload with pipeline parallelism needs vLLM 0.35")
         block_bytes = max(stage.bytes_per_block for stage in stages)
     options = {**config.extra_config, GPU_BLOCKS_OPTION: cache.num_blocks}
+    if cache.has_mamba_layers:
+        options[STATE_GROUPS_OPTION] = [
+            group.group_id for group in config.groups if group.sliding_window_size_in_chunks == 1
+        ]
     return dataclasses.replace(config, worker_kv_bytes_per_block=block_bytes, extra_config=options)

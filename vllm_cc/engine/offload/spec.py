@@ -1,15 +1,15 @@
-"""vLLM's CPU offloading spec, with our worker, and with skipped stores counted in bytes."""
+"""vLLM's CPU offloading spec, with our worker, and with its reuse tracker mended and metered."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from vllm.v1.kv_offload.base import OffloadingCounterMetadata
+from vllm.v1.kv_offload.base import OffloadingCounterMetadata, get_offload_group_idx
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 
 from vllm_cc.engine.offload.worker import BridgeWorker
 from vllm_cc.errors import CcError
-from vllm_cc.policy.offload import GPU_BLOCKS_OPTION, TIMEOUT_OPTION
+from vllm_cc.policy.offload import GPU_BLOCKS_OPTION, STATE_GROUPS_OPTION, TIMEOUT_OPTION
 from vllm_cc.policy.settings import DEFAULT_DRAIN_TIMEOUT_S
 
 _SKIPPED_BYTES = "vllm_cc:kv_skipped_bytes"
@@ -45,6 +45,9 @@ class BridgeOffloadingSpec(CPUOffloadingSpec):
         manager = super().get_manager()
         if "get_stats" not in vars(manager):
             manager.get_stats = functools.partial(self._get_stats, manager.get_stats, manager)
+            if self.extra_config.get(STATE_GROUPS_OPTION):
+                record = manager._record_accesses
+                manager._record_accesses = functools.partial(self._admit_states, record, manager)
         return manager
 
     def get_worker(self, kv_caches: Any) -> BridgeWorker:
@@ -57,6 +60,15 @@ class BridgeOffloadingSpec(CPUOffloadingSpec):
     def _uses_shared_region(self) -> bool:
         """Stock's is a file in /dev/shm, which it registers with CUDA."""
         return False
+
+    def _admit_states(
+        self, record: Callable[..., None], manager: Any, keys: Any, counted: Any
+    ) -> None:
+        """A Mamba state is offered only as it is computed, so a hit on the GPU never counts."""
+        record(keys, counted)
+        for key in manager.counts.keys() & keys:
+            if get_offload_group_idx(key) in self.extra_config[STATE_GROUPS_OPTION]:
+                manager.counts[key] = manager.store_threshold
 
     def _get_stats(self, original: Callable[[], Any], manager: Any) -> Any:
         chunk_bytes = self.cpu_page_size_per_worker * self.config.parallel.world_size
