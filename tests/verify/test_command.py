@@ -44,7 +44,8 @@ def test_a_planted_fault_is_traced_to_its_switch(tmp_path, seeded_model):
 
     assert (status, report["switches_at_fault"]) == (1, ["skip-unchanged"])
     assert "MISMATCH" in printed and printed.endswith("\n  --cc-aware --cc-variant v1\n")
-    assert [bool(server["faults"]) for server in report["servers"]] == [False, True, False, False]
+    faulty = [bool(server["faults"]) for server in report["servers"]]
+    assert faulty == [False, True, False, False, True]
     for private in ("hush-4417", "localhost", f'"{socket.gethostname()}"', str(tmp_path.parent)):
         assert private not in json.dumps(report)
 

@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.verify.models import SUBJECT, Model
-from vllm_cc.policy.switches import Switch, Variant, parse_variant
+from vllm_cc.policy.switches import DEFAULT, Switch, Variant, in_order, parse_variant
 from vllm_cc.verify.display import show
 from vllm_cc.verify.progress import Progress
 from vllm_cc.verify.questions import write_questions
@@ -61,6 +63,23 @@ def test_a_server_that_does_not_start_is_traced_too():
     report = verify(ours=lambda on: None if Switch.MIXED_GRAPHS in on else Model())
     assert report["reasons"] == ["it did not start"]
     assert report["flags"] == "--cc-aware --cc-variant default,no-mixed-graphs"
+
+
+@pytest.mark.parametrize(
+    ("first", "verdict", "flags"),
+    [(None, "inconclusive", None), (Model(fault="wrong seed"), "mismatch", "--no-cc-aware")],
+)
+def test_a_fault_that_never_comes_back_is_blamed_on_no_switch(first, verdict, flags):
+    starts = iter([first])
+    report = verify(ours=lambda on: next(starts, Model()))
+    assert (report["verdict"], report["switches_at_fault"], report["flags"]) == (verdict, [], flags)
+    assert "did not come back" in report["notes"][0]
+
+
+@pytest.mark.parametrize("culprit", in_order(DEFAULT))
+def test_a_lasting_fault_in_any_switch_is_still_found(culprit):
+    report = verify(ours=lambda on: None if culprit in on else Model())
+    assert (report["verdict"], report["switches_at_fault"]) == ("mismatch", [culprit])
 
 
 def test_a_fault_in_no_switch_sends_the_operator_back_to_stock():

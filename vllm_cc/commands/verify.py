@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- MODEL [FLAG OF vllm serve ...]"
     parser.epilog = (
         "The GPUs must be free. It exits with 0 on a pass, 1 on a mismatch, 2 on bad input, and 3 "
-        "if stock vLLM fails or answers junk. The CPU preview has smaller defaults."
+        "if it can't tell, as when stock vLLM answers junk. The CPU preview has smaller defaults."
     )
     add = parser.add_argument
     add(

@@ -65,7 +65,7 @@ def _verdict(report: dict[str, Any]) -> Iterator[str]:
         if culprits := report["switches_at_fault"]:
             yield f"At fault: {', '.join(culprits)}. These flags were seen to agree with stock:"
         elif report["flags"]:
-            yield "It also fails with every switch off. Serve with:"
+            yield "No one switch is at fault. Serve with:"
         if report["flags"]:
             yield f"  {report['flags']}"
 

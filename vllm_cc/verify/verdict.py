@@ -88,9 +88,23 @@ class Verification:
         self._progress.say("Looking for the switch at fault")
         # It may take the load of the timed rounds to bring a failure back.
         timed = outcome.ours is not None and outcome.ours.failure is not None
-        culprits = find_culprits(
-            switches, lambda kept: not self._faults_of(self._try_ours(kept, timed))
-        )
+        earlier = len(outcome.trials)
+
+        def agrees(kept: frozenset[Switch]) -> bool:
+            return not self._faults_of(self._try_ours(kept, timed))
+
+        culprits = find_culprits(switches, agrees)
+        # If no trial has failed since, the last switch is blamed only for being last.
+        if not any(faults for _, faults in outcome.trials[earlier:]) and agrees(switches):
+            culprits = None
+            outcome.notes.append(
+                "The fault did not come back with the same flags, so no switch can be named. "
+                "Read that server's log, check that the GPUs are free, and run verify again."
+            )
+            # One that never started gave no wrong answer.
+            if outcome.ours is not None and outcome.ours.start_s is None:
+                outcome.verdict = Verdict.INCONCLUSIVE
+                return
         if culprits is None:
             outcome.flags = "--no-cc-aware"
             if outcome.stock is not None and outcome.stock.name == _FORCED_STOCK:
