@@ -187,6 +187,16 @@ def missed_targets(headline: dict[str, Any]) -> list[str]:
     return misses + ["too few cycles to tell whether memory grows"] * ("rss_growth" not in headline)
 
 
+def table(document: dict[str, Any]) -> str:
+    hardware, arm = document["hardware"], document["arm"]
+    emulated = ", emulated," * ("@" in arm)
+    lines = [f"`{arm}`{emulated} on {hardware['gpu']} and {hardware['server_cpus']} CPUs.", ""]
+    lines += ["| Headline | Measured | At most |", "|---|---|---|"]
+    for name, value in document["headline"].items():
+        lines.append(f"| `{name}` | {value:,g} | {TARGETS.get(name, '')} |")
+    return "\n".join([*lines, "", "```sh", document["command"], "```"])
+
+
 def main() -> int:
     args = parse_arguments(sys.argv[1:])
     return exit_code("benchmark_soak", lambda: Soak(args).run())

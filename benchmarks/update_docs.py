@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import benchmark_emulator, benchmark_link, benchmark_pacer
+from benchmarks import benchmark_emulator, benchmark_link, benchmark_pacer, benchmark_soak
 from benchmarks.results_file import RESULTS_DIR, read_results
 from benchmarks.serving import report
 
@@ -50,6 +50,7 @@ BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "ablation": ("variants", _serving(keep=lambda r: _is_decode(r) and r["concurrency"] == 128)),
     "other-requests": ("variants", _serving(keep=lambda row: not _is_decode(row))),
     "emulator": ("emulator", benchmark_emulator.table),
+    "soak": ("soak", benchmark_soak.table),
     "pacer": ("pacer", benchmark_pacer.table),
     "link": ("link", benchmark_link.table),
 }

@@ -9,10 +9,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from benchmarks.benchmark_serving import _capped
 from benchmarks.identity.check import TokenCheck
+from tests.bridge.emulator.harness import stand_in_environment
 from tests.conftest import has_gpu
-from tests.servers import preview_environment
+from tests.servers import MODEL, preview_environment
+from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import Arm
+from vllm_cc.harness.cases import parse_cases
 
 
 @pytest.mark.skipif(has_gpu(), reason="expects the emulator to find no GPU")
@@ -64,3 +68,24 @@ def test_a_file_that_is_not_results_is_refused_and_kept(tmp_path, content):
     done = subprocess.run(command, env=preview_environment(), capture_output=True, text=True)
     assert done.returncode == 2 and str(output) in done.stderr and "Traceback" not in done.stderr
     assert output.read_text() == content
+
+
+def test_a_cap_on_requests_must_leave_the_concurrency():
+    cases = parse_cases("decode:1,128,512", (Arm("gold"),), [], rounds=1, waves=None)
+    assert [_capped(case, 1024).num_requests for case in cases] == [3, 384, 1024]
+    assert [_capped(case, None) for case in cases] == cases
+    with pytest.raises(CcError, match="too few to reach decode c=512"):
+        _capped(cases[-1], 511)
+
+
+@pytest.mark.slow
+def test_stock_arms_can_share_a_server(tmp_path):
+    flags = f"--model {MODEL} --profile h200,harsh --arms stock --share-stock --case smoke:1"
+    flags += " --rounds 1 --no-check-tokens"
+    command = [sys.executable, "-m", "benchmarks.benchmark_serving", *flags.split()]
+    command += ["--output", tmp_path / "out.json", "--logs", tmp_path, "--", "--max-model-len=256"]
+    environ = stand_in_environment() | {"VLLM_CC_CPU": "1"}
+    subprocess.run(command, env=environ, check=True)
+    [measured] = json.loads((tmp_path / "out.json").read_text())["runs"][""]["rounds"]
+    assert measured["arms"].keys() == {"stock@h200", "stock@harsh", "stock@h200 again"}
+    assert [log.name for log in tmp_path.glob("*.log")] == ["stock@h200.log"]

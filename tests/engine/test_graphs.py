@@ -36,6 +36,26 @@ def test_only_flash_attention_itself_qualifies_and_no_subclass_of_it():
 
 
 @pytest.mark.parametrize(
+    ("method", "varies", "adapts", "qualifies"),
+    [
+        ("draft_model", False, False, True),
+        ("draft_model", True, False, False),
+        ("draft_model", False, True, False),
+        ("eagle3", False, False, False),
+    ],
+)
+def test_only_a_draft_model_with_a_fixed_count_qualifies(method, varies, adapts, qualifies):
+    from vllm_cc.engine.decode.graphs import _is_plain_draft_or_none
+
+    speculation = SimpleNamespace(
+        method=method,
+        uses_dynamic_speculative_decoding=lambda: varies,
+        enable_adaptive_verification=adapts,
+    )
+    assert _is_plain_draft_or_none(speculation) == qualifies
+
+
+@pytest.mark.parametrize(
     "name", ["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
 )
 def test_a_mode_that_vllm_narrowed_stands(name):
