@@ -1,6 +1,8 @@
 """SIGTERM ends a server with no SIGKILL, and leaves nothing behind."""
 
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,9 +18,12 @@ from tests.servers import START_TIMEOUT_S, importing_from, launch
 PLAN = ("--cc-mode", "on", "--max-model-len", "4096")
 if has_gpu():
     PLAN += ("--kv-cache-memory-bytes=64M", "--gpu-memory-utilization=0.01", "--max-num-seqs=8")
-PATIENCE_S = 120
+PATIENCE_S = 50
 # On a GPU, these tests start their servers on it.
 DEVICE = {"VLLM_CC_CPU": str(int(not has_gpu()))}
+OWN_WORKER = ("--distributed-executor-backend", "mp")
+TWO_SERVERS = ("--api-server-count", "2")
+TWO_ENGINES = ("--data-parallel-size", "2")
 
 
 def shared_memory_of(processes):
@@ -50,13 +55,17 @@ def ending_cleanly(folder, model, *flags, **environ):
         server.stop()
 
 
-def start_reply(server, max_tokens):
-    server.wait_until_healthy(time.monotonic() + START_TIMEOUT_S)
+def ask(server, max_tokens):
     client = openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0)
     options = {"stream": True, "extra_body": {"ignore_eos": True}, "temperature": 0}
-    chunks = client.completions.create(
+    return client.completions.create(
         model=server.model, prompt=[5, 6, 7], max_tokens=max_tokens, **options
     )
+
+
+def start_reply(server, max_tokens):
+    server.wait_until_healthy(time.monotonic() + START_TIMEOUT_S)
+    chunks = ask(server, max_tokens)
     next(chunks)
     return chunks
 
@@ -66,12 +75,11 @@ def finish_reason(chunks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("executor", ["uni", "mp"])
+@pytest.mark.parametrize("flags", [(), OWN_WORKER, TWO_SERVERS, TWO_ENGINES], ids=" ".join)
 @pytest.mark.parametrize("stage", ["load_model", "compile_or_warm_up_model"])
-def test_during_start_up(tmp_path, seeded_model, stage, executor):
+def test_during_start_up(tmp_path, seeded_model, stage, flags):
     faults.install(tmp_path)
     environ = {"FAULT": f"slow {stage}"} | importing_from(tmp_path)
-    flags = ("--distributed-executor-backend", executor)
     with ending_cleanly(tmp_path, seeded_model(), *flags, **environ) as server:
         while f"held in {stage}" not in server.output():
             assert server.process.poll() is None, server.output()
@@ -83,13 +91,48 @@ def test_during_start_up(tmp_path, seeded_model, stage, executor):
 def test_during_decode_again_and_again(tmp_path, seeded_model):
     """With no timeout, a long one and a short one. A separate worker needs shared memory."""
     for timeout, tokens, reason in ((0, 4000, "abort"), (100, 30, "length"), (1, 4000, "abort")):
-        flags = ("--distributed-executor-backend", "mp", f"--shutdown-timeout={timeout}")
+        flags = (*OWN_WORKER, f"--shutdown-timeout={timeout}")
         with ending_cleanly(tmp_path, seeded_model(), *flags) as server:
             chunks = start_reply(server, tokens)
             assert shared_memory_of(server.family())
             server.terminate()
             assert finish_reason(chunks) == reason
             assert server.process.wait(PATIENCE_S) == 0
+
+
+@contextmanager
+def more_requests(server):
+    """Clients that go on asking, and would wait for ever."""
+    done = threading.Event()
+
+    def keep_asking():
+        while not done.wait(0.05):
+            with suppress(openai.APIError):
+                list(ask(server, 2))
+
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(keep_asking) for _ in range(2)]
+        try:
+            yield
+        finally:
+            done.set()
+            if server.process.poll() is None:
+                server.stop()
+    for client in clients:
+        client.result()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("timeout", "tokens", "reason"), [(0, 4000, "abort"), (100, 30, "length")])
+@pytest.mark.parametrize("layout", [(), TWO_SERVERS, TWO_ENGINES], ids=" ".join)
+def test_while_requests_keep_coming(tmp_path, seeded_model, layout, timeout, tokens, reason):
+    flags = (*layout, f"--shutdown-timeout={timeout}")
+    with ending_cleanly(tmp_path, seeded_model(), *flags) as server:
+        chunks = start_reply(server, tokens)
+        with more_requests(server):
+            server.terminate()
+            assert server.process.wait(PATIENCE_S) == 0
+            assert finish_reason(chunks) == reason
 
 
 @pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview")

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm import envs
 
-from vllm_cc.engine import config, crash_dump, flags, seams, shutdown, workers
+from vllm_cc.engine import config, crash_dump, flags, frontend_shutdown, seams, shutdown, workers
 from vllm_cc.errors import CcError
 from vllm_cc.policy.settings import CPU_PREVIEW_VARIABLE, VARIABLES, read_settings
 
@@ -40,6 +40,7 @@ def _create_config(original: Callable[..., Any], *args: Any, **named: Any) -> An
     vllm_config = config.create_config(original, *args, **named)
     if config.plan_of(vllm_config) is not None:
         shutdown.install_in_parent()
+        frontend_shutdown.install()
     return vllm_config
 
 

@@ -1,7 +1,6 @@
 """Makes a server whose engine has died exit with an error. vLLM exits with 0, as if asked to."""
 
 import functools
-import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ def install() -> None:
     seams.require([seams.WATCH_ACTORS])
     seams.WATCH_ACTORS.wrap(_watch_actors)
     # An offline engine has no server, and importing one is slow.
-    if seams.SERVE_HTTP.target.partition(":")[0] in sys.modules:
+    if seams.SERVE_HTTP.is_imported:
         seams.require([seams.SERVE_HTTP])
         seams.SERVE_HTTP.wrap(_serve)
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,10 @@ class Seam:
     @property
     def name(self) -> str:
         return self.target.rpartition(":")[2].rpartition(".")[2]
+
+    @property
+    def is_imported(self) -> bool:
+        return self.target.partition(":")[0] in sys.modules
 
     def get(self) -> Any:
         return getattr(self.owner, self.name)
@@ -247,9 +252,21 @@ WATCH_ACTORS = Seam(
 )
 SERVE_HTTP = Seam(
     "vllm.entrypoints.launchers.api_server.entry:serve_http",
-    "exit with an error when the engine has died",
-    "an exit status other than 0 after the engine's death",
+    "exit with an error when the engine has died, and wait for no request after it has gone",
+    "an exit status other than 0 after the engine's death, and a bounded wait for connections",
     "app",
+)
+FAIL_REQUESTS = Seam(
+    "vllm.v1.engine.output_processor:OutputProcessor.propagate_error",
+    "end the requests that came while the engine was leaving",
+    "an AsyncLLM.shutdown that ends them",
+    "self e",
+)
+WATCH_SERVERS = Seam(
+    "vllm.entrypoints.cli.serve:wait_for_completion_or_failure",
+    "stop the engines before several API servers, and put off SIGKILL",
+    "API servers that honour --shutdown-timeout",
+    "api_server_manager engine_manager coordinator",
 )
 _SOFT_STOP = "time to tear down after --shutdown-timeout, and an engine that heeds SIGTERM at once"
 STOP_ENGINES = Seam("vllm.v1.engine.utils:shutdown", "put off SIGKILL", _SOFT_STOP, "procs timeout")
@@ -266,7 +283,15 @@ DUMP_STEP = Seam(
     "a dump with no stop strings, schemas or draft tokens",
     "config scheduler_output",
 )
-IN_SERVER = (WATCH_ACTORS, SERVE_HTTP, STOP_ENGINES, HEED_SHUTDOWN, DUMP_STEP)
+IN_SERVER = (
+    WATCH_ACTORS,
+    SERVE_HTTP,
+    FAIL_REQUESTS,
+    WATCH_SERVERS,
+    STOP_ENGINES,
+    HEED_SHUTDOWN,
+    DUMP_STEP,
+)
 
 MEETING_STORE = Seam(
     "torch.distributed.distributed_c10d:_get_default_store",
