@@ -9,6 +9,7 @@ from vllm_cc.policy.settings import read_settings
 pytestmark = pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview")
 OFFLOAD = ("--kv-offloading-size", "1")
 TRANSFER, CONNECTOR = "--kv-transfer-config", "OffloadingConnector"
+STOCK_ROUTE = ("--cc-variant", "no-kv-route")
 LOADER_OPTIONS = "--model-loader-extra-config"
 
 
@@ -30,8 +31,8 @@ def parser(vllm_loaded):
 def config_for(parser, own_environ, seeded_model):
     from vllm import EngineArgs
 
-    def make(*flags, command="serve"):
-        model = [str(seeded_model())]
+    def make(*flags, command="serve", shape="tiny"):
+        model = [str(seeded_model(shape))]
         args = parser.parse_args([command, *(["--model"] * (command != "serve")), *model, *flags])
         args.model = model[0]
         # LLM.from_engine_args, which the benchmarks use, rebuilds the arguments like this.
@@ -135,6 +136,34 @@ def test_offload_gets_our_choices_unless_the_user_made_them(config_for, given, t
     transfer = config_for("--cc-mode", "on", *OFFLOAD, *given).kv_transfer_config
     assert (transfer.kv_connector, transfer.kv_load_failure_policy) == (CONNECTOR, policy)
     assert transfer.kv_connector_extra_config["store_threshold"] == threshold
+
+
+@pytest.mark.parametrize(
+    ("shape", "given", "threshold"),
+    [
+        ("tiny-mamba", (), 2),
+        ("tiny-mamba", STOCK_ROUTE, 1),
+        (
+            "tiny-mamba",
+            (*STOCK_ROUTE, f"{TRANSFER}.kv_connector_extra_config.store_threshold=3"),
+            3,
+        ),
+        ("tiny", STOCK_ROUTE, 2),
+    ],
+)
+def test_no_threshold_of_ours_keeps_a_mamba_state_out(
+    config_for, monkeypatch, shape, given, threshold
+):
+    from vllm_cc.engine import config as planning
+    from vllm_cc.engine.cpu_preview import platform
+
+    # Only a config is made, so what needs a GPU is no obstacle.
+    monkeypatch.setattr(platform, "_refuse_what_needs_kernels", lambda config: None)
+    monkeypatch.setattr(planning, "check_features", lambda config, environ: [])
+    config = config_for("--cc-mode", "on", *OFFLOAD, *given, shape=shape)
+    assert config.kv_transfer_config.kv_connector_extra_config["store_threshold"] == threshold
+    shown = [row.value for row in plan_in(config).decisions if row.setting == "store_threshold"]
+    assert shown == [str(threshold)]
 
 
 def test_naming_the_failure_policy_asks_for_no_plan(parser, own_environ):

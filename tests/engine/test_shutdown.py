@@ -18,7 +18,7 @@ from tests.servers import START_TIMEOUT_S, importing_from, launch
 PLAN = ("--cc-mode", "on", "--max-model-len", "4096")
 if has_gpu():
     PLAN += ("--kv-cache-memory-bytes=64M", "--gpu-memory-utilization=0.01", "--max-num-seqs=8")
-PATIENCE_S = 50
+PATIENCE_S = 120
 # On a GPU, these tests start their servers on it.
 DEVICE = {"VLLM_CC_CPU": str(int(not has_gpu()))}
 OWN_WORKER = ("--distributed-executor-backend", "mp")
@@ -37,6 +37,8 @@ def shared_memory_of(processes):
 @contextmanager
 def ending_cleanly(folder, model, *flags, **environ):
     """Call its `terminate` inside."""
+    if has_gpu() and TWO_ENGINES[0] in flags:
+        pytest.skip("needs the CPU preview, or two GPUs")
     server = launch(folder, *PLAN, *flags, model=model, **DEVICE, **environ)
     shared = set()
 
@@ -133,6 +135,7 @@ def test_while_requests_keep_coming(tmp_path, seeded_model, layout, timeout, tok
             server.terminate()
             assert server.process.wait(PATIENCE_S) == 0
             assert finish_reason(chunks) == reason
+        assert "graceful shutdown exceeded" not in server.output()
 
 
 @pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview")

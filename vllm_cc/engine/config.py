@@ -58,7 +58,9 @@ def create_config(original: Callable[..., Any], args: Any, *rest: Any, **named: 
     with _overridden(args, changes):
         vllm_config = original(args, *rest, **named)
     if plan is not None:
+        offload.settle_threshold(plan, vllm_config)
         _settle_loader(plan, args, vllm_config)
+        vllm_config.additional_config[PLAN_KEY] = plan.to_dict()
     if _is_one_of_several_api_servers(args):
         return vllm_config
     # Only now is vLLM's logging set up.
@@ -87,7 +89,6 @@ def _settle_loader(plan: Plan, args: Any, vllm_config: Any) -> None:
     is_given = args.load_format.lower() != "auto"
     choose_loader(plan, load.load_format, is_given, loader.obstacle(vllm_config))
     load.load_format = plan.load_format or load.load_format
-    vllm_config.additional_config[PLAN_KEY] = plan.to_dict()
     loader.check_options(vllm_config)
 
 

@@ -11,7 +11,7 @@ CPU_SPEC, OUR_SPEC = "CPUOffloadingSpec", "BridgeOffloadingSpec"
 OUR_SPEC_MODULE = "vllm_cc.engine.offload.spec"
 TIMEOUT_OPTION, GPU_BLOCKS_OPTION = "cc_timeout_s", "cc_gpu_blocks"
 STATE_GROUPS_OPTION = "cc_state_groups"
-FAILURE_POLICY = "kv_load_failure_policy"
+THRESHOLD, FAILURE_POLICY = "store_threshold", "kv_load_failure_policy"
 
 _STORE_THRESHOLD = 2
 _TIERED_SPEC = "TieringOffloadingSpec"
@@ -50,13 +50,13 @@ def choose_offload(given: Offload, wants_route: bool, timeout_s: float) -> Itera
         yield Choice("KV route", "sliced", reason, ours | {TIMEOUT_OPTION: timeout_s})
 
     if given.store_threshold is not None:
-        yield Choice("store_threshold", given.store_threshold, None, {})
+        yield Choice(THRESHOLD, given.store_threshold, None, {})
     elif is_cpu:
-        changes = {"store_threshold": _STORE_THRESHOLD}
-        yield Choice("store_threshold", _STORE_THRESHOLD, "offload only blocks seen twice", changes)
+        changes = {THRESHOLD: _STORE_THRESHOLD}
+        yield Choice(THRESHOLD, _STORE_THRESHOLD, "offload only blocks seen twice", changes)
     else:
         verdict = "rejects it" if given.spec == _TIERED_SPEC else "is not known to accept it"
-        yield Choice("store_threshold", "unset", f"{given.spec} {verdict}", {})
+        yield Choice(THRESHOLD, "unset", f"{given.spec} {verdict}", {})
 
     policy = given.failure_policy or "recompute"
     why = None if given.failure_policy else "a failed restore costs time, and not the request"

@@ -8,7 +8,7 @@ from vllm_cc import __version__
 from vllm_cc.errors import CcError
 from vllm_cc.host.cc import CcState
 from vllm_cc.policy import collectives
-from vllm_cc.policy.offload import OUR_SPEC, Offload, choose_offload
+from vllm_cc.policy.offload import OUR_SPEC, THRESHOLD, Offload, choose_offload
 from vllm_cc.policy.pool import LOAD_FORMAT
 from vllm_cc.policy.settings import DEFAULT_READY_TIMEOUT_S, Settings, parse_bool, read_variable
 from vllm_cc.policy.switches import GRAPH_MODES, INTENTS, Switch, in_order
@@ -107,6 +107,15 @@ def choose_loader(plan: Plan, load_format: str, is_given: bool, obstacle: str | 
     if load_format != LOAD_FORMAT:
         plan.switches -= {Switch.POOL_LOADER}
     plan.note("load format", load_format, reason)
+
+
+def store_every_state(plan: Plan) -> None:
+    """For a model with Mamba layers, which vLLM tells only once it has made its config."""
+    if THRESHOLD not in plan.offload or Switch.KV_ROUTE in plan.switches:
+        return
+    plan.offload[THRESHOLD] = 1
+    row = Decision(THRESHOLD, "1", "stock's route would miss Mamba states with a higher one")
+    plan.decisions = [row if old.setting == THRESHOLD else old for old in plan.decisions]
 
 
 def format_table(decisions: Iterable[Decision]) -> str:

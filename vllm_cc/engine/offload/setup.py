@@ -10,6 +10,7 @@ from vllm_cc.engine import seams
 from vllm_cc.errors import CcError
 from vllm_cc.host.memory import available_memory
 from vllm_cc.policy import offload
+from vllm_cc.policy.plan import Plan, store_every_state
 
 _CONNECTOR = "OffloadingConnector"
 
@@ -31,7 +32,7 @@ def read_offload(args: Any, failure_policy: str | None) -> offload.Offload | Non
     moved = next((seam for seam in seams.IN_OFFLOAD if seam.misfit()), None)
     return offload.Offload(
         spec=options.get("spec_name", offload.CPU_SPEC),
-        store_threshold=options.get("store_threshold"),
+        store_threshold=options.get(offload.THRESHOLD),
         failure_policy=failure_policy,
         misfit=f"this vLLM has another {moved.name}" if moved else None,
     )
@@ -45,6 +46,14 @@ def changed_transfer_config(args: Any, changes: dict[str, Any]) -> Any:
         else:
             transfer.kv_connector_extra_config[name] = value
     return transfer
+
+
+def settle_threshold(plan: Plan, vllm_config: Any) -> None:
+    model = vllm_config.model_config
+    if offload.THRESHOLD in plan.offload and (model.is_hybrid or model.is_attention_free):
+        store_every_state(plan)
+        options = vllm_config.kv_transfer_config.kv_connector_extra_config
+        options[offload.THRESHOLD] = plan.offload[offload.THRESHOLD]
 
 
 def require_room(vllm_config: Any, gpus_here: int) -> None:
