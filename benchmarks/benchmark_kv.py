@@ -12,9 +12,9 @@ from typing import Any
 
 import aiohttp
 
-from benchmarks.kv import summary
+from benchmarks.kv import report, summary
 from benchmarks.kv.workloads import Sizes, Workloads
-from benchmarks.results_file import RESULTS_DIR, write_results
+from benchmarks.results_file import RESULTS_DIR, read_results, write_results
 from benchmarks.running import exit_code
 from benchmarks.shapes import SHAPES, write_shape
 from vllm_cc.errors import CcError
@@ -85,6 +85,8 @@ class Churn:
                 for name in turns[first:] + turns[:first]:
                     self._take_turn(name, number)
                 self._save()
+        if self._rounds:
+            print(report.table(read_results(self._args.output)))
         return not self._failures
 
     def _start(self, name: str, model: Path) -> Server:

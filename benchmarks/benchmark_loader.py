@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.benchmark_emulator import run_for_json
-from benchmarks.loader import checkpoint, summary
-from benchmarks.results_file import RESULTS_DIR, write_results
+from benchmarks.loader import checkpoint, report, summary
+from benchmarks.results_file import RESULTS_DIR, read_results, write_results
 from benchmarks.running import exit_code
 from vllm_cc.bridge.probe.findings import SECTIONS
 from vllm_cc.errors import CcError
@@ -138,6 +138,7 @@ def run(args: argparse.Namespace, scratch: Path) -> bool:
     for arm in arms if args.starts else ():
         body["starts"][arm] = time_start(host, arm, models[0], scratch)
         save()
+    print(report.table(read_results(args.output)))
     failures = [each for each in (*body["loads"], *body["starts"].values()) if "failure" in each]
     for failure in failures:
         print(f"FAILED {failure}", file=sys.stderr)

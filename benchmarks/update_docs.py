@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import benchmark_emulator, benchmark_link, benchmark_pacer, benchmark_soak
+from benchmarks.kv import report as kv_report
+from benchmarks.loader import report as loader_report
 from benchmarks.results_file import RESULTS_DIR, read_results
 from benchmarks.serving import report
 
@@ -49,6 +51,8 @@ BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "serving": ("serving", _serving()),
     "ablation": ("variants", _serving(keep=lambda r: _is_decode(r) and r["concurrency"] == 128)),
     "other-requests": ("variants", _serving(keep=lambda row: not _is_decode(row))),
+    "loader": ("loader", loader_report.table),
+    "kv": ("kv", kv_report.table),
     "emulator": ("emulator", benchmark_emulator.table),
     "soak": ("soak", benchmark_soak.table),
     "pacer": ("pacer", benchmark_pacer.table),

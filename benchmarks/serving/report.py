@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.serving.summary import AGAIN
+from benchmarks.tables import grid, with_range
 
 COLUMNS = {
     "tokens_per_s": ("tokens/s", ",.0f"),
@@ -25,18 +26,17 @@ _WITHOUT_LEDGER = {"uploads_per_step", "downloads_per_step"}
 def markdown(run: dict[str, Any], columns: Sequence[str] = tuple(COLUMNS)) -> str:
     rows = _in_order(run["summary"])
     shown = [name for name in columns if any(_cell(row, name) for row in rows)]
-    lines = [["case", "arm", *(COLUMNS[name][0] for name in shown)], ["---"] * (2 + len(shown))]
-    last_case = None
+    lines, last_case = [], None
     for row in rows:
         case = f"{row['workload']}, c={row['concurrency']}"
         arm = row["arm"]
         cells = [_cell(row, name) for name in shown]
         if arm.endswith(AGAIN):
-            arm += f": {_with_range(row['vs_itself'], '.2f')} of itself"
+            arm += f": {with_range(row['vs_itself'], '.2f')} of itself"
             cells = [_cell(row, name) if name == "tokens_per_s" else "" for name in shown]
         lines.append([case if case != last_case else "", arm, *cells])
         last_case = case
-    table = "\n".join("| " + " | ".join(line) + " |" for line in lines)
+    table = grid(["case", "arm", *(COLUMNS[name][0] for name in shown)], lines)
     failures = "".join(f"\n\n**{arm} FAILED:** {why}" for arm, why in run["failures"].items())
     return f"{caption(run)}\n\n{table}{failures}"
 
@@ -81,12 +81,7 @@ def _in_order(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _cell(row: dict[str, Any], name: str) -> str:
     if name in row:
-        return _with_range(row[name], COLUMNS[name][1])
+        return with_range(row[name], COLUMNS[name][1])
     if name in _WITHOUT_LEDGER and f"own_{name}" in row:
-        return _with_range(row[f"own_{name}"], COLUMNS[name][1]) + " of ours"
+        return with_range(row[f"own_{name}"], COLUMNS[name][1]) + " of ours"
     return ""
-
-
-def _with_range(figures: list[float], style: str) -> str:
-    middle, low, high = (format(figure, style) for figure in figures)
-    return middle if low == high else f"{middle} ({low} to {high})"

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.kv import report as kv_report
 from benchmarks.kv import summary as kv
+from benchmarks.loader import report as loader_report
 from benchmarks.loader import summary as loader
 from tests.servers import preview_environment
 
@@ -46,6 +48,29 @@ def test_the_kv_figures_are_against_gold_the_floor_and_threshold_one():
         "neighbour_itl_ratio": 1.5,
         "warm_ttft_vs_floor": 1.5,
     }
+
+
+RUN = {"hardware": {"gpu": "a GPU"}, "profiles": {"h200": {}}, "headline": {}, "command": "run"}
+
+
+def test_the_loaders_table_shows_ranges_and_hides_no_failure():
+    loads = [load("stock", 30, seconds) for seconds in (11, 12, 15)]
+    loads += [{"arm": "threads", "failure": "it died"}]
+    starts = {"stock": {"seconds": 40, "kv_cache_tokens": 1000}, "pool": {"failure": "it died"}}
+    body = {"loads": loads, "summary": loader.summarize(loads), "starts": starts}
+    table = loader_report.table(RUN | body | {"not_installed": ["runai_streamer"]})
+    assert "On a GPU; emulated" in table
+    assert "| 30 | warm | stock | 3 | 11.00 (10.00 to 14.00) | 3.2 |" in table
+    for words in ("FAILED:** threads", "| pool | FAILED |", "Not installed: runai_streamer"):
+        assert words in table
+
+
+def test_the_kv_table_has_a_column_for_each_arm_and_hides_no_failure():
+    rounds = {kv.GOLD: [{"warm_ttft_s": 0.1}], kv.OURS: [{"warm_ttft_s": s} for s in (0.2, 0.4)]}
+    body = {"rounds": rounds, "summary": kv.summarize(rounds), "failures": {"stock": "it died"}}
+    table = kv_report.table(RUN | body)
+    assert "| TTFT of a restore, ms | 100.0 | 300.0 (200.0 to 400.0) |" in table
+    assert "**stock FAILED:** it died" in table
 
 
 def run_on_preview(name, flags, folder):

@@ -1,0 +1,31 @@
+"""kv.json as Markdown."""
+
+from typing import Any
+
+from benchmarks.tables import grid, section, with_range
+
+_MS, _MIB = 1e-3, 2**20
+_MEASURES = {
+    "cold_ttft_s": ("TTFT of a new prompt, ms", _MS),
+    "gpu_hit_ttft_s": ("TTFT of a hit on the GPU, ms", _MS),
+    "warm_ttft_s": ("TTFT of a restore, ms", _MS),
+    "first_reuse_ttft_s": ("TTFT of a first reuse, ms", _MS),
+    "neighbour_p99_itl_s": ("Neighbours' p99 gap, ms", _MS),
+    "restored_bytes": ("Restored, MiB", _MIB),
+    "spilled_bytes": ("Stored and never reused, MiB", _MIB),
+    "chat_mean_ttft_s": ("Chat: mean TTFT, ms", _MS),
+    "chat_stored_bytes": ("Chat: stored, MiB", _MIB),
+    "chat_restored_bytes": ("Chat: restored, MiB", _MIB),
+}
+
+
+def table(document: dict[str, Any]) -> str:
+    arms = document["summary"]
+    rows = [
+        [title, *(with_range(a[name], ",.1f", unit) if name in a else "" for a in arms.values())]
+        for name, (title, unit) in _MEASURES.items()
+    ]
+    failures = [f"**{arm} FAILED:** {why}" for arm, why in document["failures"].items()]
+    rounds = max(map(len, document["rounds"].values()))
+    caption = f"`gold` is never emulated. Median (range) of {rounds} rounds; the chat runs once."
+    return section(document, caption, grid(["", *arms], rows), *failures)
