@@ -1,11 +1,13 @@
 """SIGTERM ends a server with no SIGKILL, and leaves nothing behind."""
 
+import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import openai
 import psutil
@@ -168,3 +170,39 @@ def test_requests_get_the_timeout_and_the_engine_gets_longer(vllm_loaded, monkey
     for timeout in (None, 0, 10):
         shutdown._stop_engines(lambda procs, wait: waits.append(wait), [], timeout)
     assert waits == [30, 30, 40]
+
+
+@pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview")
+@pytest.mark.parametrize("engines_are_actors", [False, True])
+def test_engines_stop_before_api_servers_and_all_get_time(vllm_loaded, engines_are_actors):
+    from vllm.v1.engine.utils import CoreEngineActorManager, CoreEngineProcManager
+    from vllm.v1.utils import APIServerProcessManager
+
+    from vllm_cc.engine import frontend_shutdown
+
+    stops = []
+
+    def manager(name, kind):
+        return Mock(kind, shutdown=lambda timeout: stops.append((name, timeout)))
+
+    servers, coordinator = manager("servers", APIServerProcessManager), manager("rest", None)
+    kind = CoreEngineActorManager if engines_are_actors else CoreEngineProcManager
+    frontend_shutdown._watch_servers(Mock(), servers, manager("engines", kind), coordinator)
+    servers.shutdown(timeout=7)
+    coordinator.shutdown(timeout=0)
+    assert stops == [("engines", 7)] * (not engines_are_actors) + [("servers", 30), ("rest", 30)]
+
+
+@pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview")
+def test_a_request_that_no_engine_will_answer_gets_an_error(vllm_loaded):
+    from vllm.v1.engine.exceptions import EngineDeadError
+    from vllm.v1.engine.output_processor import OutputProcessor
+
+    from vllm_cc.engine import frontend_shutdown
+
+    app, waiting, serve = Mock(), asyncio.Queue(), AsyncMock()
+    outputs = app.state.engine_client.output_processor = OutputProcessor.__new__(OutputProcessor)
+    outputs.request_states = {"late": Mock(queue=Mock(put=waiting.put_nowait))}
+    asyncio.run(frontend_shutdown._serve(serve, app))
+    assert isinstance(waiting.get_nowait(), EngineDeadError)
+    assert serve.call_args.kwargs["timeout_graceful_shutdown"] > 0
