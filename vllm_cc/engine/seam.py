@@ -1,0 +1,76 @@
+"""How a name of vLLM's is wrapped, and the check that it still fits."""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_cc.errors import CcError
+
+
+@dataclass(frozen=True)
+class Seam:
+    target: str
+    reason: str
+    retired_by: str
+    # The target's first parameters. An operator's patch may add more after them.
+    parameters: str = ""
+    # Attributes and globals that the target's code must still mention.
+    mentions: str = ""
+
+    @property
+    def owner(self) -> Any:
+        module, _, path = self.target.partition(":")
+        return functools.reduce(getattr, path.split(".")[:-1], importlib.import_module(module))
+
+    @property
+    def name(self) -> str:
+        return self.target.rpartition(":")[2].rpartition(".")[2]
+
+    @property
+    def is_imported(self) -> bool:
+        return self.target.partition(":")[0] in sys.modules
+
+    def get(self) -> Any:
+        return getattr(self.owner, self.name)
+
+    def set(self, value: object) -> None:
+        setattr(self.owner, self.name, value)
+
+    def wrap(self, wrapper: Callable[..., Any]) -> None:
+        """Calls then go to `wrapper`, with the original before their own arguments."""
+        found = inspect.getattr_static(self.owner, self.name)
+        kind = type(found) if isinstance(found, staticmethod | classmethod) else None
+        original = found.__func__ if kind else found
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        self.set(kind(wrapped) if kind else wrapped)
+
+    def misfit(self) -> str | None:
+        try:
+            found = inspect.unwrap(self.get())
+        except (ImportError, AttributeError) as error:
+            return f"it is gone ({error})"
+        if expected := self.parameters.split():
+            actual = list(inspect.signature(found).parameters)
+            if actual[: len(expected)] != expected:
+                return f"it takes ({', '.join(actual)}), not ({', '.join(expected)})"
+        for name in self.mentions.split():
+            if name not in found.__code__.co_names:
+                return f"it no longer uses {name}"
+        return None
+
+
+def require(seams: Iterable[Seam]) -> None:
+    moved = [f"{seam.target}: {why}" for seam in seams if (why := seam.misfit())]
+    if moved:
+        raise CcError(
+            "this vLLM has changed where vllm-cc attaches to it. Install vLLM 0.35, or drop "
+            "--cc-aware.\n  " + "\n  ".join(moved)
+        )
