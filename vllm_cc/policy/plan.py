@@ -110,9 +110,6 @@ def choose_loader(plan: Plan, load_format: str, is_given: bool, obstacle: str | 
 
 
 def store_every_state(plan: Plan) -> None:
-    """For a model with Mamba layers, which vLLM tells only once it has made its config."""
-    if THRESHOLD not in plan.offload or Switch.KV_ROUTE in plan.switches:
-        return
     plan.offload[THRESHOLD] = 1
     row = Decision(THRESHOLD, "1", "stock's route would miss Mamba states with a higher one")
     plan.decisions = [row if old.setting == THRESHOLD else old for old in plan.decisions]

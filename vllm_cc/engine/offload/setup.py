@@ -11,6 +11,7 @@ from vllm_cc.errors import CcError
 from vllm_cc.host.memory import available_memory
 from vllm_cc.policy import offload
 from vllm_cc.policy.plan import Plan, store_every_state
+from vllm_cc.policy.switches import Switch
 
 _CONNECTOR = "OffloadingConnector"
 
@@ -49,8 +50,10 @@ def changed_transfer_config(args: Any, changes: dict[str, Any]) -> Any:
 
 
 def settle_threshold(plan: Plan, vllm_config: Any) -> None:
+    """vLLM tells whether a model has Mamba layers only once it has made its config."""
     model = vllm_config.model_config
-    if offload.THRESHOLD in plan.offload and (model.is_hybrid or model.is_attention_free):
+    filters_by_stock = offload.THRESHOLD in plan.offload and Switch.KV_ROUTE not in plan.switches
+    if filters_by_stock and (model.is_hybrid or model.is_attention_free):
         store_every_state(plan)
         options = vllm_config.kv_transfer_config.kv_connector_extra_config
         options[offload.THRESHOLD] = plan.offload[offload.THRESHOLD]
