@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.results_file import RESULTS_DIR, read_results, write_results
+from benchmarks.tables import grid
 from vllm_cc.errors import CcError
 from vllm_cc.native import native_file
 from vllm_cc.policy.profile import Profile, load_profile
@@ -124,7 +125,7 @@ def merge_serving(output: Path, serving: dict[str, Any]) -> None:
 
 def table(document: dict[str, Any]) -> str:
     headline, targets = document["headline"], document["targets"]
-    lines = ["| Figure | Emulated | Target | |", "|---|---|---|---|"]
+    rows = []
     for key in dict.fromkeys([*targets, *headline]):
         wanted = verdict = ""
         if key in targets and key in headline:
@@ -133,7 +134,8 @@ def table(document: dict[str, Any]) -> str:
             wanted = f"at least {least:g}" if most is None else f"{least:.3g} to {most:.3g}"
             verdict = "met" if met else "**missed**"
         figure = f"{headline[key]:.3g}" if key in headline else "not measured"
-        lines.append(f"| `{key}` | {figure} | {wanted} | {verdict} |")
+        rows.append((f"`{key}`", figure, wanted, verdict))
+    lines = [grid(("Figure", "Emulated", "Target", ""), rows)]
     caption = f"Profile `{document['profile']}`, emulated on {document['hardware']['gpu']}."
     return "\n".join([caption, "", *lines])
 

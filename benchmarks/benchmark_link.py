@@ -22,6 +22,7 @@ from scipy.stats import ks_2samp
 from benchmarks.link_observer import SETTLE_SECONDS, Pair, other_cores_now
 from benchmarks.link_testbed import Testbed, missing_requirement, output_of, running
 from benchmarks.results_file import RESULTS_DIR, write_results
+from benchmarks.tables import grid
 
 RATE_MBIT = 100
 RATE_LADDER_MBIT = (
@@ -202,8 +203,7 @@ def table(results: dict[str, Any]) -> str:
         f"phase; {len(results['discarded'])} measurements were repeated because they used more. "
         f"The benchmark ran at niceness {results['niceness']}."
     )
-    lines = ["| Figure | Measured |", "|---|---|", *(f"| {a} | {b} |" for a, b in rows.items())]
-    return "\n".join([*lines, "", method])
+    return grid(("Figure", "Measured"), rows.items()) + "\n\n" + method
 
 
 def main() -> None:

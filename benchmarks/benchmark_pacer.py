@@ -17,6 +17,7 @@ from benchmarks.pacer import classifier, corpus, replay
 from benchmarks.pacer.corpus import Reply
 from benchmarks.pacer.rounds import run_round
 from benchmarks.results_file import RESULTS_DIR, write_results
+from benchmarks.tables import grid
 from vllm_cc.errors import CcError
 from vllm_cc.valve.pacer.settings import Settings
 
@@ -172,23 +173,19 @@ def table(results: dict[str, Any]) -> str:
         "random_padding": f"Random padding, 0 to {profile['most_random_padding']} bytes a chunk",
         "paced": "The pacer",
     }
-    lines = [
-        "| Defence | AUC | AUC within a step | Token delay p50, ms | p99, ms | kB a reply "
-        "| Seconds a reply | Other load, cores |",
-        "|---|---|---|---|---|---|---|---|",
-    ]
+    header = ["Defence", "AUC", "AUC within a step", "Token delay p50, ms", "p99, ms"]
+    header += ["kB a reply", "Seconds a reply", "Other load, cores"]
+    rows = []
     for each in sorted(results["rounds"], key=lambda each: list(names).index(each["defence"])):
         overall, within = (
             ", ".join(f"{auc:.3f}" for auc in each.get(name, {}).values())
             for name in ("auc", "auc_within_step")
         )
-        conditions = each["conditions"]
-        lines.append(
-            f"| {names[each['defence']]} | {overall} | {within} "
-            f"| {each['delay_ms']['p50']:.1f} | {each['delay_ms']['p99']:.1f} "
-            f"| {each['bytes_per_reply'] / 1000:.0f} | {each['seconds_per_reply']:.1f} "
-            f"| {max(0, conditions['others_cores']):.2f} |"
-        )
+        delays = [f"{each['delay_ms'][name]:.1f}" for name in ("p50", "p99")]
+        reply = [f"{each['bytes_per_reply'] / 1000:.0f}", f"{each['seconds_per_reply']:.1f}"]
+        load = f"{max(0, each['conditions']['others_cores']):.2f}"
+        rows.append([names[each["defence"]], overall, within, *delays, *reply, load])
+    lines = [grid(header, rows)]
     first_token, gap = (
         " to ".join(f"{1000 * seconds:g}" for seconds in profile[name])
         for name in ("first_token_s", "token_gap_s")

@@ -20,6 +20,7 @@ from benchmarks.running import exit_code
 from benchmarks.shapes import SHAPES, write_shape
 from benchmarks.soak.traffic import Canaries, Scale, Traffic
 from benchmarks.soak.usage import Reading, growth, read_usage
+from benchmarks.tables import grid
 from vllm_cc.commands.options import seconds
 from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import STOCK, Arm
@@ -191,9 +192,9 @@ def table(document: dict[str, Any]) -> str:
     hardware, arm = document["hardware"], document["arm"]
     emulated = ", emulated," * ("@" in arm)
     lines = [f"`{arm}`{emulated} on {hardware['gpu']} and {hardware['server_cpus']} CPUs.", ""]
-    lines += ["| Headline | Measured | At most |", "|---|---|---|"]
-    for name, value in document["headline"].items():
-        lines.append(f"| `{name}` | {value:,g} | {TARGETS.get(name, '')} |")
+    figures = document["headline"].items()
+    rows = [(f"`{name}`", f"{value:,g}", TARGETS.get(name, "")) for name, value in figures]
+    lines.append(grid(("Headline", "Measured", "At most"), rows))
     return "\n".join([*lines, "", "```sh", document["command"], "```"])
 
 
