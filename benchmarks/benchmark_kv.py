@@ -48,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--neighbours", type=int, default=32, help="(default: %(default)s)")
     add("--neighbour-tokens", type=int, default=300, help="(default: %(default)s)")
     add("--rounds", type=int, default=3, help="(default: %(default)s)")
+    add("--timeout", type=float, default=_TIMEOUT_S, help="seconds for a request (default: 900)")
     add("--output", type=Path, default=RESULTS_DIR / "kv.json")
     args = parser.parse_args()
     if unknown := set(args.arms) - ARMS.keys():
@@ -118,8 +119,9 @@ class Churn:
             seed = 2 * number + (turn != name)
             found = asyncio.run(self._measure(name, seed, warming=not number))
         except (CcError, OSError, aiohttp.ClientError) as error:
-            self._failures[name] = str(error).replace(str(self._scratch), "")
-            print(f"FAILED {name}: {error}", file=sys.stderr)
+            cause = str(error) or f"no answer within {self._args.timeout:g} s (--timeout)"
+            self._failures[name] = cause.replace(str(self._scratch), "").replace(sys.prefix, "")
+            print(f"FAILED {name}: {cause}", file=sys.stderr)
             return
         if number:
             self._rounds.setdefault(turn, []).append(found)
@@ -129,7 +131,7 @@ class Churn:
         ledger = self._scratch / f"{name}.ledger" if self._arms[name].profile else None
         length = min(args.prefix_tokens, _WARM_UP_TOKENS) if warming else args.prefix_tokens
         sizes = Sizes(length, args.neighbours, args.neighbour_tokens)
-        async with open_session(server.url, None, _TIMEOUT_S) as session:
+        async with open_session(server.url, None, args.timeout) as session:
             workloads = Workloads(session, server, ledger, sizes)
             return await workloads.churn(seed) | (await workloads.chat(seed) if seed == 2 else {})
 

@@ -6,6 +6,7 @@ import re
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -54,12 +55,19 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def time_loads(host: Arm, runs: list[tuple[str, Path, bool]], scratch: Path) -> list[Any]:
+def time_loads(
+    host: Arm,
+    runs: list[tuple[str, Path, bool]],
+    scratch: Path,
+    on_load: Callable[[Any], object] = bool,
+) -> list[Any]:
     jobs, answers = scratch / "jobs.json", scratch / "answers.jsonl"
     described = [
         {
             "label": {"arm": arm, "bytes": checkpoint.size_of(model), "cached": cached},
             "arguments": {"model": str(model), "max_model_len": _MAX_MODEL_LEN}
+            # With no compilation, a teardown has the least time to hide in.
+            | {"enforce_eager": True}
             | {"load_format": ARMS[arm][0], "model_loader_extra_config": ARMS[arm][1]},
         }
         for arm, model, cached in runs
@@ -68,11 +76,16 @@ def time_loads(host: Arm, runs: list[tuple[str, Path, bool]], scratch: Path) -> 
     answers.write_text("")
     program = [sys.executable, "-m", "benchmarks.loader.loads", str(jobs), str(answers)]
     child = Child(host.emulated(program, scratch / "ledger"), host.environment(), scratch / "log")
+    loads, is_running = list[Any](), True
     try:
-        child.process.wait()
+        while is_running:
+            time.sleep(0.5)
+            is_running = child.process.poll() is None
+            for line in answers.read_text().split("\n")[len(loads) : -1]:
+                loads.append(json.loads(line))
+                on_load(loads[-1])
     finally:
         child.stop()
-    loads = [json.loads(line) for line in answers.read_text().splitlines()]
     if len(loads) < len(runs):
         print(f"{len(runs) - len(loads)} loads died:\n{child.last_words()}", file=sys.stderr)
     return loads
@@ -125,24 +138,29 @@ def run(args: argparse.Namespace, scratch: Path) -> bool:
         write_results(args.output, figures, device, **body)
         print(json.dumps(figures), flush=True)
 
+    def keep(load: Any) -> None:
+        body["loads"].append(load)
+        save()
+
     models = [checkpoint.write_checkpoint(gib, scratch) for gib in sorted(args.gib, reverse=True)]
     # The baseline's own range over the rounds is the noise.
     orders = [arms[n % len(arms) :] + arms[: n % len(arms)] for n in range(args.rounds)]
     runs = [(arm, model, True) for model in models for order in orders for arm in order]
-    runs += [(arm, models[0], False) for arm in arms if args.cold]
-    body["loads"] = time_loads(host, runs, scratch)
-    save()
+    cold_runs = [(arm, models[0], False) for arm in arms if args.cold]
+    time_loads(host, runs, scratch, keep)
     if (row := summary.main_row(body["summary"])) and not on_cpu_preview():
         body["bridge_gbps"] = probe_bandwidth(host, row["contexts"], scratch)
         save()
     for arm in arms if args.starts else ():
         body["starts"][arm] = time_start(host, arm, models[0], scratch)
         save()
+    if cold_runs:
+        time_loads(host, cold_runs, scratch, keep)
     print(report.table(read_results(args.output)))
     failures = [each for each in (*body["loads"], *body["starts"].values()) if "failure" in each]
     for failure in failures:
         print(f"FAILED {failure}", file=sys.stderr)
-    return not failures and len(body["loads"]) == len(runs)
+    return not failures and len(body["loads"]) == len(runs) + len(cold_runs)
 
 
 def main() -> int:

@@ -3,6 +3,7 @@
 Usage: python -m benchmarks.loader.loads JOBS.json ANSWERS.jsonl
 """
 
+import importlib
 import json
 import multiprocessing
 import sys
@@ -15,13 +16,15 @@ from vllm import EngineArgs  # isort: skip
 
 import psutil
 import torch
-from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.utils.network_utils import get_distributed_init_method, get_open_port
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from benchmarks.loader.checkpoint import set_page_cache
-from vllm_cc.engine.loader import pool_loader
+from vllm_cc.engine.loader import teardown
+
+# Every start imports these before it loads, and they take longer than a load.
+_EARLY_MODULES = ("vllm.v1.worker.gpu_worker", "vllm.v1.worker.gpu.model_runner")
 
 
 class _PeakMemory:
@@ -51,25 +54,33 @@ def _load(config: Any) -> dict[str, float]:
     worker = WorkerWrapperBase(rpc_rank=0)
     worker.init_worker([{"vllm_config": config, "is_driver_worker": True, **place}])
     worker.init_device()
-    with set_current_vllm_config(config):
-        loader, spent = get_model_loader(config.load_config), dict[str, float]()
-        for name in ("create_model", "load_weights"):
-            setattr(loader, name, _timed(getattr(loader, name), spent, f"{name}_s"))
-        memory, started = _PeakMemory(), time.perf_counter()
-        loader.load_model(vllm_config=config, model_config=config.model_config)
-        pools = list(pool_loader.retired)
-        pool_loader.wait_for_teardown()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    spent |= {"total_s": time.perf_counter() - started, "peak_host_mib": memory.growth_mib()}
-    return spent | ({"contexts": len(pools[0].contexts_used)} if pools else {})
+    loader, spent = type(get_model_loader(config.load_config)), dict[str, float]()
+    for owner, name in (
+        *((loader, name) for name in ("create_model", "load_weights", "load_model")),
+        (teardown, "wait_for_teardown"),
+    ):
+        setattr(owner, name, _timed(getattr(owner, name), spent, f"{name}_s"))
+    memory = _PeakMemory()
+    worker.load_model()
+    found, pools = {"peak_host_mib": memory.growth_mib()}, list(teardown.retired)
+    if pools:
+        found["contexts"] = len(pools[0].contexts_used)
+        if pools[0].size.contexts > 1:
+            # As in a real start. With one context, the whole teardown is counted instead.
+            worker.get_kv_cache_spec()
+            worker.determine_available_memory()
+        teardown.wait_for_teardown()
+    total_s = spent["load_model_s"] + spent.get("wait_for_teardown_s", 0)
+    return found | spent | {"total_s": total_s}
 
 
 def _timed(function: Any, spent: dict[str, float], name: str) -> Any:
     def timed(*args: Any, **named: Any) -> Any:
         started = time.perf_counter()
         result = function(*args, **named)
-        spent[name] = time.perf_counter() - started
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+        spent[name] = spent.get(name, 0) + time.perf_counter() - started
         return result
 
     return timed
@@ -85,6 +96,8 @@ def _answer(job: dict[str, Any], config: Any, answers: Path) -> None:
 
 
 def main(jobs: Path, answers: Path) -> None:
+    for module in _EARLY_MODULES:
+        importlib.import_module(module)
     last = None
     for job in json.loads(jobs.read_text()):
         config = EngineArgs(**job["arguments"]).create_engine_config()

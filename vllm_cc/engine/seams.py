@@ -245,7 +245,14 @@ FIND_WEIGHTS = Seam(
 )
 PROFILE_MEMORY = Seam(
     "vllm.v1.worker.gpu_worker:Worker.determine_available_memory",
-    "be rid of the pool's contexts first",
+    "be rid of the pool's contexts before it measures",
+    _BEFORE_PROFILING,
+    "self",
+    "profile_run",
+)
+PROFILE_RUN = Seam(
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.profile_run",
+    "let the teardown go on during that forward pass",
     _BEFORE_PROFILING,
     "self",
 )
@@ -255,7 +262,7 @@ CAPTURE_GRAPHS = Seam(
     _BEFORE_PROFILING,
     "self",
 )
-IN_LOADER = (FIND_WEIGHTS, PROFILE_MEMORY, CAPTURE_GRAPHS)
+IN_LOADER = (FIND_WEIGHTS, PROFILE_MEMORY, PROFILE_RUN, CAPTURE_GRAPHS)
 
 _OFFLOAD = "vllm.v1.kv_offload."
 _PACKED_BLOCKS = "a CPU offloading worker that packs blocks, and registers no memory"

@@ -20,6 +20,8 @@ _LARGEST_SLOT, _SMALLEST_SLOT = 64 << 20, 1 << 20
 _LEAST_STAGING = 16 << 20
 # A context must save this long, since the costs are estimates.
 _WORTHWHILE_S = 0.1
+# A teardown this long ends within the forward pass of memory profiling.
+_HIDDEN_TEARDOWN_S = 1.0
 # A context with its slots, and what building the model may need beside its weights.
 _CONTEXT_BYTES, _SPARE_BYTES = 1 << 30, 4 << 30
 
@@ -52,6 +54,11 @@ class PoolSize:
     @property
     def batches_in_flight(self) -> int:
         return 2 * self.contexts * self.lanes_per_context
+
+    @property
+    def gpu_bytes(self) -> int:
+        """The most that the pool holds once its last batch has landed."""
+        return self.contexts * _CONTEXT_BYTES
 
 
 def read_options(extra_config: Mapping[str, Any]) -> PoolOptions:
@@ -102,7 +109,8 @@ def _best_count(weight_bytes: int, profile: Profile, around: Surroundings) -> in
 def _load_seconds(size: float, contexts: int, profile: Profile, around: Surroundings) -> float:
     """Each context joins when it has been created, and profiling waits until all are destroyed."""
     readable = _READ_GBPS_PER_CPU * max(1.0, around.cpus / around.workers)
-    seconds = (contexts - 1) * profile.context_destroy_s * around.workers
+    teardown_s = (contexts - 1) * profile.context_destroy_s * around.workers
+    seconds = max(0.0, teardown_s - _HIDDEN_TEARDOWN_S)
     for alive in range(1, contexts + 1):
         rate = 1e9 * min(profile.total_h2d_gbps(alive), readable)
         spell = size / rate

@@ -1,7 +1,6 @@
 """Loads weights through a pool of CUDA contexts."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from vllm_cc.engine import seams
@@ -30,9 +29,9 @@ def attach(wrapper: Any) -> None:
     """Before the worker opens its GPU, which is when vLLM first looks the format up."""
     if _configs_that_ask(wrapper.vllm_config):
         _register()
-        for seam in (seams.PROFILE_MEMORY, seams.CAPTURE_GRAPHS):
-            method = getattr(wrapper.worker, seam.name)
-            setattr(wrapper.worker, seam.name, functools.partial(_after_teardown, method))
+        from vllm_cc.engine.loader import teardown
+
+        teardown.guard(wrapper.worker)
 
 
 def _configs_that_ask(vllm_config: Any) -> list[Any]:
@@ -48,10 +47,3 @@ def _register() -> None:
 
     seams.require(seams.IN_LOADER)
     register_model_loader(LOAD_FORMAT)(PoolLoader)
-
-
-def _after_teardown(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    from vllm_cc.engine.loader.pool_loader import wait_for_teardown
-
-    wait_for_teardown()
-    return original(*args, **named)

@@ -19,21 +19,12 @@ from vllm_cc.bridge.pool.device import DeviceError, open_device
 from vllm_cc.bridge.pool.pool import Pool
 from vllm_cc.bridge.pool.uploads import BulkUploads
 from vllm_cc.engine.loader import checkpoint
+from vllm_cc.engine.loader.teardown import retired as retired
+from vllm_cc.engine.loader.teardown import wait_for_teardown as wait_for_teardown
 from vllm_cc.host.cc import detect_cc
 from vllm_cc.policy.pool import STOCK_OPTIONS, Surroundings, read_options, size_pool
 
 logger = init_logger("vllm.cc")
-
-# Pools whose teardown may still be running.
-retired: list[Pool] = []
-
-
-def wait_for_teardown() -> None:
-    started, any_left = time.perf_counter(), bool(retired)
-    while retired:
-        retired.pop().join()
-    if any_left:
-        logger.info("cc_pool waited %.2f s for its teardown.", time.perf_counter() - started)
 
 
 class PoolLoader(DefaultModelLoader):

@@ -1,0 +1,64 @@
+"""When start-up waits for a pool's teardown: as late as it can without the KV cache paying."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from vllm.logger import init_logger
+
+from vllm_cc.bridge.pool.pool import Pool
+from vllm_cc.engine import seams
+
+logger = init_logger("vllm.cc")
+
+# Pools whose teardown may still be running.
+retired: list[Pool] = []
+
+
+def wait_for_teardown() -> None:
+    started, any_left = time.perf_counter(), bool(retired)
+    while retired:
+        retired.pop().join()
+    if any_left:
+        logger.info("cc_pool waited %.2f s for its teardown.", time.perf_counter() - started)
+
+
+def guard(worker: Any) -> None:
+    profile, capture = seams.PROFILE_MEMORY.name, seams.CAPTURE_GRAPHS.name
+    setattr(worker, profile, functools.partial(_profile, getattr(worker, profile), worker))
+    setattr(worker, capture, functools.partial(_after_teardown, getattr(worker, capture)))
+
+
+def _profile(original: Callable[..., Any], worker: Any, *args: Any, **named: Any) -> Any:
+    """vLLM reads the free memory only after its forward pass, so the two may overlap."""
+    if not retired or sum(pool.size.gpu_bytes for pool in retired) > _spare_bytes(worker):
+        return _after_teardown(original, *args, **named)
+    runner, name = worker.model_runner, seams.PROFILE_RUN.name
+    forward_pass = getattr(runner, name)
+    setattr(runner, name, functools.partial(_before_teardown, forward_pass))
+    try:
+        return _before_teardown(original, *args, **named)
+    finally:
+        setattr(runner, name, forward_pass)
+
+
+def _spare_bytes(worker: Any) -> int:
+    """What the forward pass leaves free in any start that can succeed."""
+    if not hasattr(worker, "init_snapshot"):
+        return 0  # Another kind of worker, which may measure at any time.
+    if reserved := worker.cache_config.kv_cache_memory_bytes:
+        return int(reserved)
+    return int(worker.init_snapshot.free_memory - worker.requested_memory)
+
+
+def _after_teardown(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    wait_for_teardown()
+    return original(*args, **named)
+
+
+def _before_teardown(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    try:
+        return original(*args, **named)
+    finally:
+        wait_for_teardown()
