@@ -16,7 +16,8 @@ from vllm import EngineArgs  # isort: skip
 
 import psutil
 import torch
-from vllm.model_executor.model_loader import get_model_loader
+from transformers import MODEL_MAPPING
+from vllm.model_executor.model_loader import get_model_cls, get_model_loader
 from vllm.utils.network_utils import get_distributed_init_method, get_open_port
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -67,7 +68,6 @@ def _load(config: Any) -> dict[str, float]:
         found["contexts"] = len(pools[0].contexts_used)
         if pools[0].size.contexts > 1:
             # As in a real start. With one context, the whole teardown is counted instead.
-            worker.get_kv_cache_spec()
             worker.determine_available_memory()
         teardown.wait_for_teardown()
     total_s = spent["load_model_s"] + spent.get("wait_for_teardown_s", 0)
@@ -95,12 +95,21 @@ def _answer(job: dict[str, Any], config: Any, answers: Path) -> None:
         print(json.dumps(job["label"] | answer), file=file)
 
 
+def _import_model(config: Any) -> None:
+    get_model_cls(config.model_config)
+    MODEL_MAPPING[type(config.model_config.hf_config)]
+
+
 def main(jobs: Path, answers: Path) -> None:
     for module in _EARLY_MODULES:
         importlib.import_module(module)
-    last = None
-    for job in json.loads(jobs.read_text()):
+    last, described = None, json.loads(jobs.read_text())
+    largest = max((job["label"]["bytes"] for job in described), default=0)
+    for job in described:
         config = EngineArgs(**job["arguments"]).create_engine_config()
+        if job["label"]["bytes"] < largest:
+            # The time of these imports varies by more than a small load takes.
+            _import_model(config)
         model, cached = Path(job["arguments"]["model"]), job["label"]["cached"]
         # Any load leaves its checkpoint cached if it found it so.
         if last != (model, True) or not cached:
