@@ -16,8 +16,9 @@ GIB = 1 << 30
 class SlowToDestroy(HostDevice, HostContext):
     """Its one extra context lasts until a forward pass has begun, or for a moment if none does."""
 
-    def __init__(self):
+    def __init__(self, patience_s, free_gib):
         super().__init__()
+        self.patience_s, self.free_bytes = patience_s, lambda: free_gib * GIB
         self.made, self.pass_began, self.is_gone = threading.Event(), threading.Event(), False
 
     def create_context(self):
@@ -30,13 +31,9 @@ class SlowToDestroy(HostDevice, HostContext):
 
 
 class Worker:
-    def __init__(self, device, unrequested, reserved=None, error=None):
+    def __init__(self, device, error):
         self._device, self._error, self.was_gone = device, error, {}
         self.model_runner = SimpleNamespace(profile_run=self._forward_pass)
-        self.cache_config = SimpleNamespace(kv_cache_memory_bytes=reserved)
-        if unrequested is not None:
-            self.init_snapshot = SimpleNamespace(free_memory=70 * GIB + unrequested)
-            self.requested_memory = 70 * GIB
 
     def _forward_pass(self):
         self.was_gone["in the pass"] = self._device.is_gone
@@ -53,41 +50,33 @@ class Worker:
         self.was_gone["in capture"] = self._device.is_gone
 
 
-def after_a_load(patience_s, *args, **named):
-    device = SlowToDestroy()
-    device.patience_s = patience_s
+def after_a_load(patience_s, free_gib=40, error=None):
+    device = SlowToDestroy(patience_s, free_gib)
     teardown.retired.append(pool := Pool(device, PoolSize(2, 1, 4096)))
     device.made.wait()
     pool.close()
-    teardown.guard(worker := Worker(device, *args, **named))
+    teardown.guard(worker := Worker(device, error))
     return worker, device
 
 
 @pytest.mark.parametrize(
-    ("unrequested", "reserved", "overlaps"),
-    [
-        (8 * GIB, None, True),
-        (GIB, None, False),
-        (0, 8 * GIB, True),
-        (8 * GIB, GIB, False),
-        (None, 8 * GIB, False),
-    ],
+    ("free_gib", "overlaps"), [(40, True), (16, True), (15, False), (0, False)]
 )
-def test_the_teardown_overlaps_the_forward_pass_only_with_room(unrequested, reserved, overlaps):
-    worker, _ = after_a_load(60 if overlaps else 0.05, unrequested, reserved)
+def test_the_teardown_overlaps_the_forward_pass_only_with_room(free_gib, overlaps):
+    worker, _ = after_a_load(60 if overlaps else 0.05, free_gib)
     assert worker.determine_available_memory() == 7
     assert worker.was_gone == {"in the pass": not overlaps, "when measured": True}
     assert worker.model_runner.profile_run == worker._forward_pass
 
 
 def test_a_failed_forward_pass_leaves_no_context():
-    worker, device = after_a_load(60, 8 * GIB, error=MemoryError())
+    worker, device = after_a_load(60, error=MemoryError())
     with pytest.raises(MemoryError):
         worker.determine_available_memory()
     assert device.is_gone and not teardown.retired
 
 
 def test_a_model_that_is_not_profiled_waits_before_capture():
-    worker, _ = after_a_load(0.05, 8 * GIB)
+    worker, _ = after_a_load(0.05)
     worker.compile_or_warm_up_model()
     assert worker.was_gone == {"in capture": True}

@@ -12,6 +12,9 @@ from vllm_cc.engine import seams
 
 logger = init_logger("vllm.cc")
 
+# A forward pass that needed all of that would leave next to nothing for a KV cache.
+_FREE_OVER_HELD = 8
+
 # Pools whose teardown may still be running.
 retired: list[Pool] = []
 
@@ -32,7 +35,7 @@ def guard(worker: Any) -> None:
 
 def _profile(original: Callable[..., Any], worker: Any, *args: Any, **named: Any) -> Any:
     """vLLM reads the free memory only after its forward pass, so the two may overlap."""
-    if not retired or sum(pool.size.gpu_bytes for pool in retired) > _spare_bytes(worker):
+    if not retired or not _is_room_for_both():
         return _after_teardown(original, *args, **named)
     runner, name = worker.model_runner, seams.PROFILE_RUN.name
     forward_pass = getattr(runner, name)
@@ -43,13 +46,9 @@ def _profile(original: Callable[..., Any], worker: Any, *args: Any, **named: Any
         setattr(runner, name, forward_pass)
 
 
-def _spare_bytes(worker: Any) -> int:
-    """What the forward pass leaves free in any start that can succeed."""
-    if not hasattr(worker, "init_snapshot"):
-        return 0  # Another kind of worker, which may measure at any time.
-    if reserved := worker.cache_config.kv_cache_memory_bytes:
-        return int(reserved)
-    return int(worker.init_snapshot.free_memory - worker.requested_memory)
+def _is_room_for_both() -> bool:
+    held = sum(pool.size.gpu_bytes for pool in retired)
+    return retired[0].device.free_bytes() >= _FREE_OVER_HELD * held
 
 
 def _after_teardown(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
