@@ -146,6 +146,36 @@ def test_restores_go_before_stores_but_for_one_that_the_engine_awaits(monkeypatc
         assert order == [3, 2, 4, 0, 1]
 
 
+def test_a_step_never_queues_behind_more_than_two_slices():
+    crossing, seen = [], []
+
+    def note_company(size):
+        crossing.append(size)
+        seen.append(len(crossing))
+        time.sleep(0.005)
+        crossing.pop()
+
+    layers, pool = usual()
+    with closing(Mover(WatchedPort(note_company), pool.shape[1], 60)) as mover:
+        mover.submit(0, True, blocks(layers, pool, range(BLOCKS), range(BLOCKS)))
+        mover.wait({0})
+        assert max(seen) <= 2 and mover.channel.uploads.count == len(seen) > 8
+
+
+def test_a_pause_is_only_for_a_restore_and_ends_with_it():
+    (layers, pool), port = usual(), WatchedPort()
+    port.computed.clear()
+    with closing(Mover(port, pool.shape[1], 60)) as mover:
+        mover.submit(0, False, blocks(layers, pool, [1], [1]))
+        mover.pause_for_restore(3600)
+        mover.submit(1, True, blocks(layers, pool, [2], [2]))
+        mover.pause_for_restore(0.01)
+        assert mover.take_outcomes() == []
+        threading.Timer(0.05, port.computed.set).start()
+        mover.pause_for_restore(3600)
+        assert mover.take_outcomes()
+
+
 @pytest.mark.parametrize("restores", [True, False])
 @pytest.mark.parametrize("failing", range(0, 12, 3))
 def test_a_failed_job_is_reported_only_when_it_can_write_no_more(restores, failing):

@@ -12,8 +12,10 @@ from vllm_cc.bridge.kv.layout import Layout
 from vllm_cc.bridge.port import Port
 from vllm_cc.bridge.tally import Tally
 
-# Under a millisecond on the bridge, which is the longest that a step's own crossing waits.
+# Under a millisecond on the bridge.
 SLICE_BYTES = 8 << 20
+# One crosses and one is queued, so that the bridge does not idle while a lane waits for the GIL.
+SLICES_ON_THE_BRIDGE = 2
 _MOST_BLOCKS = 512
 # A slot begins with the numbers of its blocks, so that they cross with them.
 _HEAD_BYTES = 8 * _MOST_BLOCKS
@@ -39,7 +41,8 @@ class Channel:
     """The lanes take turns, or a step's crossing would queue behind a slice of each."""
 
     def __init__(self) -> None:
-        self.turn = threading.Lock()
+        self.turn = threading.Semaphore(SLICES_ON_THE_BRIDGE)
+        self.counting = threading.Lock()
         self.uploads, self.downloads = Tally(), Tally()
 
 
@@ -97,4 +100,5 @@ class Lane:
                 started, piece = perf_counter(), min(most, size - at)
                 copy(target + at, source + at, piece, self._stream)
                 self._port.finish(self._stream)
+            with self._channel.counting:
                 tally.add(1, piece, started)

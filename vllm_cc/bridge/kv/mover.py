@@ -16,8 +16,8 @@ from vllm_cc.errors import CcError
 
 logger = logging.getLogger("vllm.cc")
 
-# One crosses while the others copy between their slots and the pool, which is the slower part.
-_LANES = 4
+# Copying between a slot and the pool takes a thread over three times as long as the crossing.
+_LANES = 8
 _PATIENCE_AT_EXIT_S = 2.0
 
 
@@ -95,6 +95,14 @@ class Mover:
             while not self._jobs.keys().isdisjoint(job_ids):
                 self._require_health()
                 self._change.wait(min(self._timeout_s, 0.5))
+
+    def pause_for_restore(self, most_s: float) -> None:
+        """Returns early when there is an outcome to take, or no restore to wait for."""
+        with self._change:
+            self._change.wait_for(
+                lambda: self._outcomes or not any(job.restores for job in self._jobs.values()),
+                most_s,
+            )
 
     def close(self) -> None:
         """Slices that have not begun are dropped."""

@@ -15,6 +15,7 @@ from vllm_cc.bridge.route_probe import settle_route
 from vllm_cc.bridge.tally import Tally
 from vllm_cc.bridge.uploads import Uploader
 from vllm_cc.engine.decode.indices import IndexUploads
+from vllm_cc.engine.offload.idling import Idling
 from vllm_cc.policy.plan import Decision, Plan
 from vllm_cc.policy.switches import ROUTES, Switch, in_order
 
@@ -29,6 +30,7 @@ class DecodePath:
         self.steps = 0
         # Set by KV offload, which starts later.
         self.kv_mover: Mover | None = None
+        self.idling = Idling(vllm_config)
         self._port = open_port(device)
         self.uploader = self._make_uploader()
         self.indices = IndexUploads(self.uploader) if self.uploader else None

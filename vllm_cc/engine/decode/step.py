@@ -65,7 +65,9 @@ class Step:
         if path.drain is not None:
             path.drain.raise_if_failed()
         if path.plan.offload:
-            flush_before_overwrite(args[0] if args else named["scheduler_output"])
+            step = args[0] if args else named["scheduler_output"]
+            flush_before_overwrite(step)
+            path.idling.before(step, path.kv_mover)
         if path.uploader is None or named.get("dummy_run") or any(args[2:3]):
             return original(*args, **named)
         path.uploader.hold()

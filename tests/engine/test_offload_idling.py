@@ -1,0 +1,27 @@
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vllm_cc.engine.offload.idling import Idling
+
+
+def pauses(tokens_by_step, in_flight, engines=1):
+    parallel = SimpleNamespace(data_parallel_size=engines)
+    idling = Idling(SimpleNamespace(parallel_config=parallel, max_concurrent_batches=in_flight))
+    paused = []
+    for number, tokens in enumerate(tokens_by_step):
+        mover = SimpleNamespace(pause_for_restore=lambda _, number=number: paused.append(number))
+        idling.before(SimpleNamespace(total_num_scheduled_tokens=tokens), mover)
+    return paused
+
+
+def test_an_engine_with_nothing_to_run_pauses():
+    assert pauses([8, 0, 0, 0, 0, 8, 0], in_flight=2) == [3, 4]
+
+
+@given(st.lists(st.sampled_from([0, 0, 0, 8]), max_size=40), st.integers(1, 5))
+def test_no_pause_holds_up_a_step_that_is_in_flight_or_another_engine(steps, in_flight):
+    for number in pauses(steps, in_flight):
+        assert not any(steps[number - in_flight : number + 1])
+    assert pauses(steps, in_flight, engines=2) == []

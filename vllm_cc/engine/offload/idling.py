@@ -1,0 +1,22 @@
+"""An engine that only waits for a restore spins, and takes the GIL from the lanes that carry it."""
+
+from typing import Any
+
+from vllm_cc.bridge.kv.mover import Mover
+
+# The longest that this delays a request that arrives meanwhile.
+_PAUSE_S = 0.005
+
+
+class Idling:
+    def __init__(self, vllm_config: Any) -> None:
+        # Data-parallel ranks may step together, and then one's pause would be everyone's.
+        self._may_pause = vllm_config.parallel_config.data_parallel_size == 1
+        self._steps_in_flight = vllm_config.max_concurrent_batches
+        self._empty_steps = 0
+
+    def before(self, step: Any, mover: Mover | None) -> None:
+        self._empty_steps = 0 if step.total_num_scheduled_tokens else self._empty_steps + 1
+        # Until then, a step with tokens may still be waiting for its turn to be read.
+        if mover is not None and self._may_pause and self._empty_steps > self._steps_in_flight:
+            mover.pause_for_restore(_PAUSE_S)
