@@ -21,6 +21,8 @@ def break_on_order(name):
     def faulty(lane, blocks):
         while ORDERS.read_text() == f"hold {name}":
             ORDERS.with_suffix(".held").touch()
+            if lane._channel.is_engine_idle:
+                ORDERS.with_suffix(".idle").touch()
             time.sleep(0.02)
         if ORDERS.read_text() != f"fail {name}":
             return carry(lane, blocks)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -129,6 +130,15 @@ def test_an_abort_during_a_restore_harms_nobody(engine):
     engine.orders.write_text("")
     engine.evict()
     assert engine.ask(prompt) == on_a_hit
+
+
+def test_an_engine_that_only_awaits_a_restore_idles_and_still_takes_requests(engine):
+    prompt, _ = engine.stored_and_evicted()
+    (idle := engine.orders.with_suffix(".idle")).unlink(missing_ok=True)
+    with closing(engine.start_a_held_restore(prompt)):
+        wait_for(idle.exists)
+        tokens, _ = engine.ask(new_prompt(4))
+    assert len(tokens) == 3
 
 
 def test_no_file_holds_the_pool_and_sigterm_during_a_restore_ends_all(engine):

@@ -3,16 +3,18 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vllm_cc.bridge.kv.lane import Channel
 from vllm_cc.engine.offload.idling import Idling
 
 
 def pauses(tokens_by_step, in_flight, engines=1):
     parallel = SimpleNamespace(data_parallel_size=engines)
     idling = Idling(SimpleNamespace(parallel_config=parallel, max_concurrent_batches=in_flight))
-    paused = []
+    paused, mover = [], SimpleNamespace(channel=Channel())
     for number, tokens in enumerate(tokens_by_step):
-        mover = SimpleNamespace(pause_for_restore=lambda _, number=number: paused.append(number))
+        mover.pause_for_restore = lambda _, number=number: paused.append(number)
         idling.before(SimpleNamespace(total_num_scheduled_tokens=tokens), mover)
+        assert not (tokens and mover.channel.is_engine_idle)
     return paused
 
 

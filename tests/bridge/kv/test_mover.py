@@ -146,7 +146,8 @@ def test_restores_go_before_stores_but_for_one_that_the_engine_awaits(monkeypatc
         assert order == [3, 2, 4, 0, 1]
 
 
-def test_a_step_never_queues_behind_more_than_two_slices():
+@pytest.mark.parametrize(("is_engine_idle", "most"), [(False, 1), (True, 2)])
+def test_a_second_slice_queues_only_while_no_step_could_be_held_up(is_engine_idle, most):
     crossing, seen = [], []
 
     def note_company(size):
@@ -157,9 +158,10 @@ def test_a_step_never_queues_behind_more_than_two_slices():
 
     layers, pool = usual()
     with closing(Mover(WatchedPort(note_company), pool.shape[1], 60)) as mover:
+        mover.channel.is_engine_idle = is_engine_idle
         mover.submit(0, True, blocks(layers, pool, range(BLOCKS), range(BLOCKS)))
         mover.wait({0})
-        assert max(seen) <= 2 and mover.channel.uploads.count == len(seen) > 8
+        assert max(seen) == most and mover.channel.uploads.count == len(seen) > 8
 
 
 def test_a_pause_is_only_for_a_restore_and_ends_with_it():

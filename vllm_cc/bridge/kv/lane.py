@@ -1,7 +1,9 @@
 """Carries one slice at a time, from start to end, on a stream of its own."""
 
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import NamedTuple
 
@@ -12,10 +14,8 @@ from vllm_cc.bridge.kv.layout import Layout
 from vllm_cc.bridge.port import Port
 from vllm_cc.bridge.tally import Tally
 
-# Under a millisecond on the bridge.
+# Under a millisecond on the bridge, which is the longest that a step's own crossing waits.
 SLICE_BYTES = 8 << 20
-# One crosses and one is queued, so that the bridge does not idle while a lane waits for the GIL.
-SLICES_ON_THE_BRIDGE = 2
 _MOST_BLOCKS = 512
 # A slot begins with the numbers of its blocks, so that they cross with them.
 _HEAD_BYTES = 8 * _MOST_BLOCKS
@@ -41,9 +41,18 @@ class Channel:
     """The lanes take turns, or a step's crossing would queue behind a slice of each."""
 
     def __init__(self) -> None:
-        self.turn = threading.Semaphore(SLICES_ON_THE_BRIDGE)
+        self.turn = threading.Lock()
         self.counting = threading.Lock()
         self.uploads, self.downloads = Tally(), Tally()
+        self.is_engine_idle = False
+        self._idle_turns = itertools.cycle((self.turn, threading.Lock()))
+
+    @contextmanager
+    def crossing(self) -> Iterator[None]:
+        """With no step to hold up, a second slice queues, so that no wait for the GIL shows."""
+        turn = next(self._idle_turns) if self.is_engine_idle else self.turn
+        with turn:
+            yield
 
 
 class Lane:
@@ -96,7 +105,7 @@ class Lane:
     ) -> None:
         most = _HEAD_BYTES + SLICE_BYTES
         for at in range(0, size, most):
-            with self._channel.turn:
+            with self._channel.crossing():
                 started, piece = perf_counter(), min(most, size - at)
                 copy(target + at, source + at, piece, self._stream)
                 self._port.finish(self._stream)
