@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.benchmark_emulator import run_for_json
-from benchmarks.loader import checkpoint, report, summary
+from benchmarks.loader import checkpoint, report, results, summary
 from benchmarks.results_file import RESULTS_DIR, read_results, write_results
 from benchmarks.running import exit_code
 from vllm_cc.bridge.probe.findings import SECTIONS
@@ -42,9 +42,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--arms", type=split_list, default=list(ARMS), help=f"of {', '.join(ARMS)}")
     add("--profile", default="h200", help="what to emulate; '' for nothing (default: h200)")
     add("--rounds", type=int, default=3, help="(default: %(default)s)")
-    for flag, what in (("cold", "a load from a cold page cache"), ("starts", "a whole start")):
-        text = f"for each arm, {what}, at the largest size"
-        add(f"--{flag}", action=argparse.BooleanOptionalAction, default=True, help=text)
+    optional: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": True}
+    add("--cold", help="for each arm, a cold load at the largest size", **optional)
+    add("--starts", help="for each arm, a whole start at the largest size", **optional)
+    add("--keep", action="store_true", help="keep what --output has and this run does not repeat")
     add("--scratch", type=Path, help="write the checkpoints under this folder")
     add("--output", type=Path, default=RESULTS_DIR / "loader.json")
     args = parser.parse_args()
@@ -126,19 +127,14 @@ def run(args: argparse.Namespace, scratch: Path) -> bool:
     arms = [arm for arm in args.arms if find_spec(ARMS[arm][2])]
     body: dict[str, Any] = {"profiles": read_profiles([host]), "loads": [], "starts": {}}
     body |= {"not_installed": [arm for arm in args.arms if arm not in arms], "bridge_gbps": None}
+    earlier = results.read_earlier(args.output, device, body["profiles"]) if args.keep else None
 
     def save() -> None:
-        body["summary"] = rows = summary.summarize(body["loads"])
-        figures = summary.headline(rows, body["bridge_gbps"])
-        tokens = [
-            body["starts"].get(a, {}).get("kv_cache_tokens") for a in (summary.POOL_ARM, STOCK)
-        ]
-        if all(tokens):
-            figures["kv_cache_vs_stock"] = tokens[0] / tokens[1]
-        write_results(args.output, figures, device, **body)
+        figures, whole = results.summarized(results.merged(earlier, body) if earlier else body)
+        write_results(args.output, figures, device, **whole)
         print(json.dumps(figures), flush=True)
 
-    def keep(load: Any) -> None:
+    def note(load: Any) -> None:
         body["loads"].append(load)
         save()
 
@@ -146,16 +142,18 @@ def run(args: argparse.Namespace, scratch: Path) -> bool:
     # The baseline's own range over the rounds is the noise.
     orders = [arms[n % len(arms) :] + arms[: n % len(arms)] for n in range(args.rounds)]
     runs = [(arm, model, True) for model in models for order in orders for arm in order]
-    cold_runs = [(arm, models[0], False) for arm in arms if args.cold]
-    time_loads(host, runs, scratch, keep)
-    if (row := summary.main_row(body["summary"])) and not on_cpu_preview():
+    # Ours and stock first, since each takes as long as the disk does.
+    pair_first = sorted(arms, key=lambda arm: arm not in (STOCK, summary.POOL_ARM))
+    cold_runs = [(arm, models[0], False) for arm in pair_first if args.cold]
+    time_loads(host, runs, scratch, note)
+    if (row := summary.main_row(summary.summarize(body["loads"]))) and not on_cpu_preview():
         body["bridge_gbps"] = probe_bandwidth(host, row["contexts"], scratch)
         save()
     for arm in arms if args.starts else ():
         body["starts"][arm] = time_start(host, arm, models[0], scratch)
         save()
     if cold_runs:
-        time_loads(host, cold_runs, scratch, keep)
+        time_loads(host, cold_runs, scratch, note)
     print(report.table(read_results(args.output)))
     failures = [each for each in (*body["loads"], *body["starts"].values()) if "failure" in each]
     for failure in failures:

@@ -9,6 +9,7 @@ _MEASURES = {
     "cold_ttft_s": ("TTFT of a new prompt, ms", _MS),
     "gpu_hit_ttft_s": ("TTFT of a hit on the GPU, ms", _MS),
     "warm_ttft_s": ("TTFT of a restore, ms", _MS),
+    "busy_ttft_s": ("TTFT of a restore beside neighbours, ms", _MS),
     "first_reuse_ttft_s": ("TTFT of a first reuse, ms", _MS),
     "neighbour_p99_itl_s": ("Neighbours' p99 gap, ms", _MS),
     "restored_bytes": ("Restored, MiB", _MIB),
@@ -24,6 +25,7 @@ def table(document: dict[str, Any]) -> str:
     rows = [
         [title, *(with_range(a[name], ",.1f", unit) if name in a else "" for a in arms.values())]
         for name, (title, unit) in _MEASURES.items()
+        if any(name in arm for arm in arms.values())
     ]
     failures = [f"**{arm} FAILED:** {why}" for arm, why in document["failures"].items()]
     rounds = max(map(len, document["rounds"].values()))

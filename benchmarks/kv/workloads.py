@@ -56,7 +56,7 @@ class Workloads:
         found["first_reuse_ttft_s"] = await self._ttft(seen_once)
         await self._evict(_EVICTORS - 1)
         before = await self._settled_counts()
-        found["neighbour_p99_itl_s"] = await self._gaps_while_restoring(prefix)
+        found |= await self._restore_beside_neighbours(prefix)
         restored = (await self._settled_counts())["restored_bytes"] - before["restored_bytes"]
         return found | {"restored_beside_neighbours_bytes": restored}
 
@@ -86,7 +86,7 @@ class Workloads:
         await self._stream(prompt, 1, arrivals)
         return arrivals[0] - started
 
-    async def _gaps_while_restoring(self, prefix: list[int]) -> float:
+    async def _restore_beside_neighbours(self, prefix: list[int]) -> dict[str, float]:
         arrivals: list[list[float]] = [[] for _ in range(self._sizes.neighbours)]
         streams = [self._stream(self._prompt(8), self._sizes.neighbour_tokens, a) for a in arrivals]
         neighbours = asyncio.gather(*streams)
@@ -98,7 +98,7 @@ class Workloads:
         pairs = [pair for times in arrivals for pair in itertools.pairwise(times)]
         if not (gaps := [late - early for early, late in pairs if late > start and early < end]):
             raise CcError("the neighbours ended before the restore; raise --neighbour-tokens")
-        return float(np.percentile(gaps, 99))
+        return {"neighbour_p99_itl_s": float(np.percentile(gaps, 99)), "busy_ttft_s": end - start}
 
     async def _stream(self, prompt: list[int], tokens: int, arrivals: list[float]) -> None:
         body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True}

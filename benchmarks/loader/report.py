@@ -16,6 +16,8 @@ def table(document: dict[str, Any]) -> str:
         parts.append(f"**Loads FAILED:** {', '.join(failed)}.")
     if document["not_installed"]:
         parts.append(f"Not installed: {', '.join(document['not_installed'])}.")
+    if earlier := document.get("earlier_commands"):
+        parts.append(f"With what `--keep` kept of {', '.join(f'`{c}`' for c in earlier)}.")
     return section(document, "Median (range) over the rounds.", *parts)
 
 

@@ -8,8 +8,11 @@ import pytest
 from benchmarks.kv import report as kv_report
 from benchmarks.kv import summary as kv
 from benchmarks.loader import report as loader_report
+from benchmarks.loader import results as loader_results
 from benchmarks.loader import summary as loader
+from benchmarks.results_file import write_results
 from tests.servers import preview_environment
+from vllm_cc.errors import CcError
 
 GIB = 1 << 30
 
@@ -31,6 +34,39 @@ def test_the_loaders_speedup_is_over_the_best_stock_arm_with_teardown_on_the_clo
         "cold_speedup_vs_best_stock": 2,
         "share_of_bridge": 0.5,
     }
+
+
+def run_of(loads, starts, bridge_gbps):
+    return {"command": "run", "loads": loads, "starts": starts, "bridge_gbps": bridge_gbps}
+
+
+def test_a_repeated_size_replaces_its_earlier_rounds_and_the_rest_is_kept():
+    small, cold = load("stock", 1, 3), load("stock", 30, 40, cached=False)
+    earlier = run_of([load("stock", 30, 9), load("threads", 30, 8), small, cold], {"a": 1}, 18)
+    large = load("stock", 30, 7)
+    both = loader_results.merged(earlier, run_of([large], {"b": 2}, 20))
+    assert both == run_of([large, small, cold], {"a": 1, "b": 2}, 20) | {
+        "earlier_commands": ["run"]
+    }
+
+    after_a_small_one = loader_results.merged(both, run_of([load("stock", 1, 4)], {"b": 3}, 10))
+    assert (after_a_small_one["starts"], after_a_small_one["bridge_gbps"]) == (both["starts"], 20)
+    after_a_larger_one = loader_results.merged(both, run_of([load("stock", 60, 9)], {}, 25))
+    assert (after_a_larger_one["starts"], len(after_a_larger_one["loads"])) == ({}, 4)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "profiles", "body", "cause"),
+    [
+        ("H200", {}, {"loads": []}, "is from H100, and this is H200"),
+        ("H100", {"harsh": {}}, {"loads": []}, "other costs"),
+        ("H100", {}, {}, "not from the loader's benchmark"),
+    ],
+)
+def test_loads_under_other_conditions_are_not_kept(tmp_path, gpu, profiles, body, cause):
+    write_results(path := tmp_path / "loader.json", {}, {"gpu": "H100"}, profiles={}, **body)
+    with pytest.raises(CcError, match=cause):
+        loader_results.read_earlier(path, {"gpu": gpu}, profiles)
 
 
 def test_the_kv_figures_are_against_gold_the_floor_and_threshold_one():
