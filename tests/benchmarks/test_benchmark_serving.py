@@ -20,6 +20,7 @@ from vllm_cc.harness.cases import parse_cases
 
 
 @pytest.mark.skipif(has_gpu(), reason="expects the emulator to find no GPU")
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_rounds_and_leaves_no_server(tmp_path):
     """One arm also fails to start: with no GPU, there is nothing to emulate on."""
     output = tmp_path / "run.json"

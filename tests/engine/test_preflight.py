@@ -176,6 +176,7 @@ def test_further_api_servers_get_the_flags_and_repeat_nothing(
     assert len(logged) == (machine is PLAIN_H200)
 
 
+@pytest.mark.slow
 def test_our_series_are_served_by_one_of_several_api_servers(own_environ, tmp_path):
     from fastapi import FastAPI
     from fastapi.testclient import TestClient

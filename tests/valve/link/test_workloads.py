@@ -8,6 +8,8 @@ import time
 import urllib.request
 from pathlib import Path
 
+import pytest
+
 from tests.servers import API_KEY, MODEL, START_TIMEOUT_S, preview_environment
 from tests.valve.link.support import CANARY, RATE, guarded_namespace, needs
 from vllm_cc.harness.children import Child
@@ -62,6 +64,7 @@ def await_health(url, servers):
 
 
 @needs("tcpdump")
+@pytest.mark.slow
 def test_vllm_on_two_nodes(testbed, served, tmp_path):
     """Half the layers on each node. The request crosses the link too, from the second node."""
     head, worker = testbed.machine(), testbed.machine()
