@@ -55,6 +55,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"there is no arm {min(unknown)}; these exist: {', '.join(ARMS)}")
     if min(args.rounds, args.neighbours, args.neighbour_tokens - 2, args.prefix_tokens // 64) < 1:
         parser.error("it needs a round, a neighbour of 3 tokens, and a prefix of 64")
+    if not args.timeout > 0:
+        parser.error("--timeout must be above 0")
     return args
 
 
