@@ -97,7 +97,7 @@ def _answer(job: dict[str, Any], config: Any, answers: Path) -> None:
 
 def _import_model(config: Any) -> None:
     get_model_cls(config.model_config)
-    MODEL_MAPPING[type(config.model_config.hf_config)]
+    MODEL_MAPPING[type(config.model_config.hf_config)]  # The look-up imports it.
 
 
 def main(jobs: Path, answers: Path) -> None:

@@ -107,7 +107,7 @@ def _best_count(weight_bytes: int, profile: Profile, around: Surroundings) -> in
 
 
 def _load_seconds(size: float, contexts: int, profile: Profile, around: Surroundings) -> float:
-    """Each context joins when it has been created, and profiling waits until all are destroyed."""
+    """Each context joins when it has been created, and a long teardown holds up profiling."""
     readable = _READ_GBPS_PER_CPU * max(1.0, around.cpus / around.workers)
     teardown_s = (contexts - 1) * profile.context_destroy_s * around.workers
     seconds = max(0.0, teardown_s - _HIDDEN_TEARDOWN_S)

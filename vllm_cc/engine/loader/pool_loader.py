@@ -19,8 +19,7 @@ from vllm_cc.bridge.pool.device import DeviceError, open_device
 from vllm_cc.bridge.pool.pool import Pool
 from vllm_cc.bridge.pool.uploads import BulkUploads
 from vllm_cc.engine.loader import checkpoint
-from vllm_cc.engine.loader.teardown import retired as retired
-from vllm_cc.engine.loader.teardown import wait_for_teardown as wait_for_teardown
+from vllm_cc.engine.loader.teardown import retired, wait_for_teardown
 from vllm_cc.host.cc import detect_cc
 from vllm_cc.policy.pool import STOCK_OPTIONS, Surroundings, read_options, size_pool
 

@@ -12,7 +12,7 @@ from vllm_cc.engine import seams
 
 logger = init_logger("vllm.cc")
 
-# A forward pass that needed all of that would leave next to nothing for a KV cache.
+# The two overlap only if the free memory dwarfs the pool's, so that the pass can't run out for it.
 _FREE_OVER_HELD = 8
 
 # Pools whose teardown may still be running.
@@ -34,7 +34,7 @@ def guard(worker: Any) -> None:
 
 
 def _profile(original: Callable[..., Any], worker: Any, *args: Any, **named: Any) -> Any:
-    """vLLM reads the free memory only after its forward pass, so the two may overlap."""
+    """The KV cache is sized by the free memory after the forward pass, so the two may overlap."""
     if not retired or not _is_room_for_both():
         return _after_teardown(original, *args, **named)
     runner, name = worker.model_runner, seams.PROFILE_RUN.name
