@@ -51,10 +51,11 @@ class Replay(Child):
         if on_cpu:
             environ |= {"VLLM_CC_CPU": "1", "OMP_NUM_THREADS": "1"}
         else:
-            flags["--compilation-config"] = json.dumps(_FEW_GRAPHS | (compilation or {}))
+            sizes = {} if SCENARIOS[scenario].default_graph_sizes else _FEW_GRAPHS
+            flags["--compilation-config"] = json.dumps(sizes | (compilation or {}))
             environ["VLLM_BATCH_INVARIANT"] = str(int(SCENARIOS[scenario].batch_invariant))
-        arguments = [flag.replace("{model}", str(model)) for flag in SCENARIOS[scenario].flags]
-        arguments += [str(word) for pair in flags.items() for word in pair]
+        arguments = [str(word) for pair in flags.items() for word in pair]
+        arguments += [flag.replace("{model}", str(model)) for flag in SCENARIOS[scenario].flags]
         root = Path(__file__).parents[2]
         super().__init__(arm.command(module, arguments, ledger), environ, Path(f"{stem}.log"), root)
 

@@ -122,6 +122,18 @@ def _counts(engine: Any, ledger: Path | None) -> Counter[str]:
     return counts
 
 
+def _watch_graphs(worker: Any, counts: Counter[str]) -> None:
+    """Counts the steps that replay a graph larger than any of vLLM's own."""
+    manager = worker.model_runner.cudagraph_manager
+    run, largest = manager.run_fullgraph, manager.compilation_config.max_cudagraph_capture_size
+
+    def watched(graph: Any) -> Any:
+        counts["wide_steps"] += graph.num_tokens > largest
+        return run(graph)
+
+    manager.run_fullgraph = watched
+
+
 def _plan_report(engine: Any) -> dict[str, Any] | None:
     return engine.collective_rpc(lambda worker: getattr(worker, REPORT_METHOD, lambda: None)())[0]
 
@@ -138,10 +150,13 @@ def main() -> None:
     scenario = SCENARIOS[args.scenario]
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(args))
 
-    before = _counts(engine, args.ledger)
+    before, watched = _counts(engine, args.ledger), Counter[str]()
+    if scenario.default_graph_sizes:
+        engine.collective_rpc(lambda worker: _watch_graphs(worker, watched))
     answers = replay(engine, write_script(scenario, args.requests, args.longest_reply), scenario)
     counts = _counts(engine, args.ledger)
     counts.subtract(before)
+    counts.update(watched)
     config = engine.vllm_config
     found = {
         "answers": answers,

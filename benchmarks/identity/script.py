@@ -30,6 +30,8 @@ class Scenario:
     batch_invariant: bool = True
     # A second group of layers needs blocks of its own.
     extra_blocks: int = 0
+    # vLLM then chooses the graphs' sizes, and `wide-graphs` adds to them.
+    default_graph_sizes: bool = False
 
 
 _DRAFT = '{"method": "draft_model", "model": "{model}", "num_speculative_tokens": 3}'
@@ -49,6 +51,14 @@ SCENARIOS = {
     "speculative": Scenario(flags=("--speculative-config", _DRAFT), rare_options=False),
     "tiled-speculative": Scenario(
         flags=("--speculative-config", _DRAFT), sampled=False, batch_invariant=False
+    ),
+    "wide": Scenario(default_graph_sizes=True),
+    "tiled-wide": Scenario(sampled=False, batch_invariant=False, default_graph_sizes=True),
+    "wide-speculative": Scenario(
+        # With more rows, vLLM's own graphs would hold every step.
+        flags=("--speculative-config", _DRAFT, "--max-num-seqs", "8"),
+        rare_options=False,
+        default_graph_sizes=True,
     ),
     "lora": Scenario(flags=("--enable-lora", "--max-loras", "2"), sampled=False, adapters=2),
     "vision": Scenario(

@@ -54,6 +54,14 @@ def test_the_flags_work_on_each_command(config_for, own_environ, command):
     assert own_environ["VLLM_CONFIDENTIAL_COMPUTE"] == own_environ["VLLM_NO_USAGE_STATS"] == "1"
 
 
+def test_the_sizes_that_vllm_chose_are_not_taken_for_the_users(own_environ, seeded_model):
+    from vllm import EngineArgs
+
+    own_environ.update(VLLM_CC_AWARE="1", VLLM_CC_MODE="on")
+    args = EngineArgs(model=str(seeded_model()))
+    assert all("wide-graphs" in plan_in(args.create_engine_config()).switches for _ in range(2))
+
+
 def test_variables_work_for_the_llm_class(own_environ, seeded_model):
     from vllm import EngineArgs
 
@@ -86,6 +94,21 @@ def test_yaml_as_people_write_it(config_for, own_environ, tmp_path, text, enviro
     plan = plan_in(config_for("--config", str(tmp_path / "c.yaml")))
     expected = DEFAULT - {"kv-route"} if switches == "default" else switches
     assert (plan and plan.switches) == expected
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--max-cudagraph-capture-size", "64"),
+        ("--cudagraph-capture-sizes", "8", "16"),
+        ("-cc.max_prefill_cudagraph_capture_tokens", "64"),
+        ("--compilation-config", '{"prefill_cudagraph_capture_token_sizes": []}'),
+        ("--compilation-config", '{"cudagraph_capture_sizes": [8]}'),
+    ],
+)
+def test_graph_sizes_that_you_set_are_not_widened(config_for, flags):
+    switches = plan_in(config_for("--cc-mode", "on", *flags)).switches
+    assert "mixed-graphs" in switches and "wide-graphs" not in switches
 
 
 def test_the_command_line_wins_over_the_file(config_for, tmp_path):

@@ -54,6 +54,13 @@ def test_answers_equal_stocks(on_gpu, scenario, arm):
         assert actual["plan"]["upload_route"] == ("staged" if "harsh" in arm else "pageable")
 
 
+@runs("wide cc-aware", "wide cc-aware@h200", "wide-speculative cc-aware@h200")
+def test_wide_graphs_are_replayed_and_keep_stocks_answers(on_gpu, scenario, arm):
+    actual = on_gpu(scenario, arm)
+    assert differences(on_gpu(scenario, "gold"), actual) == []
+    assert actual["counts"]["wide_steps"] >= 20
+
+
 @runs("mixed faulty")
 def test_a_wrongly_skipped_upload_is_caught(on_gpu, scenario, arm):
     assert differences(on_gpu(scenario, "gold"), on_gpu(scenario, arm))
@@ -66,11 +73,12 @@ def test_the_patch_series_keeps_stocks_answers(on_gpu, scenario, arm):
     assert per_step(actual, "graph_launches") <= 1
 
 
-@runs("tiled cc-aware@none", "tiled-speculative cc-aware")
+@runs("tiled cc-aware@none", "tiled-speculative cc-aware", "tiled-wide cc-aware")
 def test_whole_graphs_are_right_with_tile_planning_on(on_gpu, scenario, arm):
     """Rounding now differs, so replies may part at a near tie, but not by more before it."""
     expected, actual = on_gpu(scenario, "gold"), on_gpu(scenario, arm)
     assert "mixed-graphs" in actual["plan"]["switches"]
+    assert (actual["counts"].get("wide_steps", 0) >= 20) == (scenario == "tiled-wide")
     gaps = []
     for name, one in expected["answers"].items():
         other = actual["answers"][name]

@@ -58,6 +58,20 @@ def test_every_explicit_choice_wins_and_the_plan_says_so():
 
 
 @pytest.mark.parametrize(
+    ("variant", "choices", "is_wide"),
+    [
+        ("default", {}, True),
+        ("default", {"sets_graph_sizes": True}, False),
+        ("default", {"cudagraph_mode": "FULL"}, False),
+        ("default,no-mixed-graphs", {}, False),
+        ("mixed-graphs", {}, False),
+    ],
+)
+def test_graphs_are_widened_only_where_they_are_ours(variant, choices, is_wide):
+    assert ("wide-graphs" in plan_for({"variant": variant}, **choices).switches) == is_wide
+
+
+@pytest.mark.parametrize(
     ("offload", "spec", "threshold", "why"),
     [
         (Offload(), OUR_SPEC, 2, "off the engine thread"),

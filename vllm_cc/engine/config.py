@@ -25,6 +25,12 @@ PLAN_KEY = "vllm_cc_plan"
 # Set where --cc-aware made no plan, so that a worker on another kind of host can object. It is
 # not in the config, which must stay as vLLM made it.
 UNPLANNED_VARIABLE = "VLLM_CC_UNPLANNED"
+_GRAPH_SIZE_SETTINGS = (
+    "prefill_cudagraph_capture_token_sizes",
+    "max_prefill_cudagraph_capture_tokens",
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+)
 
 
 def plan_of(vllm_config: Any) -> Plan | None:
@@ -111,6 +117,11 @@ def _user_choices(args: Any, asked: settings.Settings) -> UserChoices:
             all_to_all=None if args.all2all_backend == "auto" else args.all2all_backend,
         ),
         environ=os.environ,
+        sets_graph_sizes=any(
+            getattr(place, name, None) is not None
+            for place in (args, args.compilation_config)
+            for name in _GRAPH_SIZE_SETTINGS
+        ),
     )
 
 

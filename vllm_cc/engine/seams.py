@@ -138,6 +138,13 @@ TARGET_GRAPHS = Seam(
     "tell the target model's graphs from a draft's",
     CHOOSE_GRAPHS.retired_by,
 )
+PLAN_ATTENTION = Seam(
+    "vllm.v1.attention.backends.flash_attn:FlashAttentionMetadataBuilder.build",
+    "fix the number of splits in graphs that are wider than vLLM's",
+    "wider mixed graphs by default, with no more scratch memory",
+    "self common_prefix_len common_attn_metadata",
+    "max_cudagraph_size max_num_splits num_actual_tokens",
+)
 OVERWRITE_BLOCKS = Seam(
     _RUNNER + "GPUModelRunner.update_requests",
     "finish KV offload's stores of the blocks that it overwrites",
@@ -166,6 +173,7 @@ IN_WORKER = (
     STOCK_DOWNLOAD,
     CHOOSE_GRAPHS,
     TARGET_GRAPHS,
+    PLAN_ATTENTION,
     OVERWRITE_BLOCKS,
     STOP_RUNNER,
 )

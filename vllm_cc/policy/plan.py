@@ -16,7 +16,12 @@ from vllm_cc.policy.switches import GRAPH_MODES, INTENTS, Switch, in_order
 _YOURS = "you set it, and that wins"
 _GRAPH_MODE_OF = {Switch.FULL_GRAPHS: "FULL", Switch.PIECEWISE: "PIECEWISE"}
 # Each of these has a row of its own, which says more than that it is on.
-_EXPLAINED_APART = GRAPH_MODES | {Switch.SYNC, Switch.POOL_LOADER, Switch.KV_ROUTE}
+_EXPLAINED_APART = GRAPH_MODES | {
+    Switch.WIDE_GRAPHS,
+    Switch.SYNC,
+    Switch.POOL_LOADER,
+    Switch.KV_ROUTE,
+}
 
 
 class Decision(NamedTuple):
@@ -34,6 +39,7 @@ class UserChoices:
     offload: Offload | None = None
     parallelism: collectives.Parallelism = field(default_factory=collectives.Parallelism)
     environ: Mapping[str, str] = field(default_factory=dict)
+    sets_graph_sizes: bool = False
 
 
 @dataclass
@@ -129,6 +135,11 @@ def _choose_graphs(plan: Plan, user: UserChoices) -> None:
         elif switch in _GRAPH_MODE_OF:
             plan.cudagraph_mode = _GRAPH_MODE_OF[switch]
             plan.note("cudagraph_mode", plan.cudagraph_mode, f"the {switch} switch")
+    if Switch.MIXED_GRAPHS not in plan.switches:
+        plan.switches -= {Switch.WIDE_GRAPHS}
+    elif Switch.WIDE_GRAPHS in plan.switches and user.sets_graph_sizes:
+        plan.switches -= {Switch.WIDE_GRAPHS}
+        plan.note(Switch.WIDE_GRAPHS, "off", "you set the graphs' sizes, and that wins")
 
 
 def _choose_scheduling(plan: Plan, user: UserChoices, ours_to_choose: bool) -> None:

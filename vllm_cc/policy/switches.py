@@ -25,6 +25,7 @@ class Switch(StrEnum):
     PAGEABLE_ROUTE = "pageable-route"
     STAGED_ROUTE = "staged-route"
     MIXED_GRAPHS = "mixed-graphs"
+    WIDE_GRAPHS = "wide-graphs"
     POOL_LOADER = "pool-loader"
     KV_ROUTE = "kv-route"
 
@@ -45,6 +46,7 @@ INTENTS = {
     Switch.PAGEABLE_ROUTE: "upload small packets from pageable memory, on the compute stream",
     Switch.STAGED_ROUTE: "upload from pinned memory, on an idle stream",
     Switch.MIXED_GRAPHS: "replay a step that mixes prefill and decode as one CUDA graph",
+    Switch.WIDE_GRAPHS: "with mixed-graphs, capture steps of twice as many tokens as vLLM does",
     Switch.POOL_LOADER: "load safetensors through a pool of CUDA contexts",
     Switch.KV_ROUTE: "move offloaded KV blocks in packed slices, off the engine thread",
 }
@@ -58,6 +60,7 @@ DEFAULT = frozenset(
         Switch.PACKED_DOWNLOAD,
         Switch.PROBED_ROUTE,
         Switch.MIXED_GRAPHS,
+        Switch.WIDE_GRAPHS,
         Switch.POOL_LOADER,
         Switch.KV_ROUTE,
     }

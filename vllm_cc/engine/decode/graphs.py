@@ -42,9 +42,13 @@ def obstacle(runner: Any) -> str | None:
     return next((f"not checked with {what}" for what, found in unchecked.items() if found), None)
 
 
-def choose_whole_graphs(original: Callable[..., None], manager: Any) -> bool:
+def may_be_whole(manager: Any) -> bool:
     """False if vLLM has since narrowed its mode to what the attention can do. That stands."""
-    if manager.cudagraph_mode != CUDAGraphMode.FULL_AND_PIECEWISE:
+    return bool(manager.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE)
+
+
+def choose_whole_graphs(original: Callable[..., None], manager: Any) -> bool:
+    if not may_be_whole(manager):
         original(manager)
         return False
     mode, manager.cudagraph_mode = manager.cudagraph_mode, _FullForBoth()

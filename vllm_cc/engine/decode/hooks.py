@@ -3,13 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from vllm.logger import init_logger
 
 from vllm_cc.engine import seams
 from vllm_cc.engine.config import plan_of
-from vllm_cc.engine.decode import buffers, events, graphs, outputs
+from vllm_cc.engine.decode import buffers, events, graphs, outputs, wide_graphs
 from vllm_cc.engine.decode.path import DecodePath
 from vllm_cc.engine.decode.step import Step
 from vllm_cc.policy.switches import Switch
@@ -17,6 +18,7 @@ from vllm_cc.policy.switches import Switch
 logger = init_logger("vllm.cc")
 
 _STEP_ATTRIBUTE = "_vllm_cc_step"
+_WIDE_ATTRIBUTE = "_vllm_cc_is_wide"
 # None while the newest runner has no plan, as when one process runs a stock engine after ours.
 _path: DecodePath | None = None
 
@@ -32,6 +34,7 @@ def install() -> None:
     seams.WAKE_UP.wrap(_wake_up)
     seams.NEW_OUTPUT.wrap(_new_output)
     seams.CHOOSE_GRAPHS.wrap(_choose_graphs)
+    seams.PLAN_ATTENTION.wrap(_plan_attention)
 
 
 def newest_path() -> DecodePath | None:
@@ -91,6 +94,25 @@ def _choose_graphs(original: Callable[..., None], manager: Any) -> None:
     is_targets = isinstance(manager, seams.TARGET_GRAPHS.get())
     if _path is None or Switch.MIXED_GRAPHS not in _path.switches or not is_targets:
         return original(manager)
-    if not graphs.choose_whole_graphs(original, manager):
-        _path.switches.remove(Switch.MIXED_GRAPHS)
+    if not graphs.may_be_whole(manager):
+        _path.switches -= {Switch.MIXED_GRAPHS, Switch.WIDE_GRAPHS}
         logger.info("mixed-graphs is off after all: vLLM chose %s.", manager.cudagraph_mode.name)
+    is_wide = Switch.WIDE_GRAPHS in _path.switches
+    with wide_graphs.offering_wider_sizes(manager.vllm_config) if is_wide else nullcontext():
+        graphs.choose_whole_graphs(original, manager)
+
+
+def _plan_attention(
+    original: Callable[..., Any],
+    builder: Any,
+    common_prefix_len: int,
+    common_attn_metadata: Any,
+    *rest: Any,
+    **named: Any,
+) -> Any:
+    # Settled while its own engine starts: its graphs outlast that engine's being the newest.
+    is_newest_wide = _path is not None and Switch.WIDE_GRAPHS in _path.switches
+    is_wide = vars(builder).setdefault(_WIDE_ATTRIBUTE, is_newest_wide)
+    tokens = common_attn_metadata.num_actual_tokens
+    with wide_graphs.fixed_splits(builder, tokens) if is_wide else nullcontext():
+        return original(builder, common_prefix_len, common_attn_metadata, *rest, **named)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from vllm_cc.engine import seams
-from vllm_cc.engine.decode import graphs
+from vllm_cc.engine.decode import graphs, wide_graphs
 from vllm_cc.engine.decode.path import DecodePath
 from vllm_cc.engine.offload.repairs import flush_before_overwrite
 from vllm_cc.policy.plan import Decision
@@ -34,11 +34,7 @@ class Step:
         original(*args, **named)
         path = self.path
         if Switch.MIXED_GRAPHS in path.switches:
-            obstacle = graphs.obstacle(self._runner)
-            if obstacle:
-                path.switches.remove(Switch.MIXED_GRAPHS)
-            reason = obstacle or INTENTS[Switch.MIXED_GRAPHS]
-            path.decisions.append(Decision("mixed-graphs", "off" if obstacle else "on", reason))
+            self._settle_graphs()
         if Switch.PACKED_UPLOADS not in path.switches:
             return
         if path.indices is not None and not path.indices.may_wait:
@@ -48,6 +44,20 @@ class Step:
             self._wrap("add_requests", self._add_requests_unheld)
             reason = f"{stranger} may read them through a tensor that it kept"
             path.decisions.append(Decision("new requests' uploads", "sent one by one", reason))
+
+    def _settle_graphs(self) -> None:
+        path, obstacle = self.path, graphs.obstacle(self._runner)
+        reason = obstacle or INTENTS[Switch.MIXED_GRAPHS]
+        path.decisions.append(Decision("mixed-graphs", "off" if obstacle else "on", reason))
+        if obstacle:
+            path.switches -= {Switch.MIXED_GRAPHS, Switch.WIDE_GRAPHS}
+        elif Switch.WIDE_GRAPHS in path.switches:
+            if sizes := wide_graphs.wider_sizes(self._runner.vllm_config):
+                row = "on", f"mixed steps of up to {sizes[-1]} tokens get a graph"
+            else:
+                path.switches.remove(Switch.WIDE_GRAPHS)
+                row = "off", "there are no wider sizes to capture"
+            path.decisions.append(Decision("wide-graphs", *row))
 
     def _stranger(self) -> str | None:
         """A part of add_requests that is not vLLM's runner's own, such as a custom processor."""

@@ -1,0 +1,56 @@
+"""Captures mixed steps of up to twice as many tokens as vLLM's largest graph holds.
+
+With hundreds of requests running, one or two new prompts take a step past that graph, and stock
+then launches every kernel by itself.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_WIDENING = 2
+_MOST_GRAPHS = 16
+_ALIGNMENT = 8
+_SIZES = "prefill_cudagraph_capture_token_sizes"
+
+
+def wider_sizes(vllm_config: Any) -> list[int]:
+    """In tokens. Empty with vLLM 0.34, whose mixed graphs have no sizes of their own."""
+    largest = max(getattr(vllm_config.compilation_config, _SIZES, None) or [0])
+    scheduler = vllm_config.scheduler_config
+    fullest_step = min(
+        scheduler.max_num_batched_tokens,
+        scheduler.max_num_seqs * vllm_config.model_config.max_model_len,
+    )
+    stride = _ALIGNMENT * max(1, -(-largest // (_MOST_GRAPHS * _ALIGNMENT)))
+    return [n for n in range(0, min(_WIDENING * largest, fullest_step) + 1, stride) if n > largest]
+
+
+@contextmanager
+def offering_wider_sizes(vllm_config: Any) -> Iterator[None]:
+    """To one graph manager only, since a draft model's reads the same config."""
+    compilation, wider = vllm_config.compilation_config, wider_sizes(vllm_config)
+    if not wider:
+        yield
+        return
+    own = getattr(compilation, _SIZES)
+    setattr(compilation, _SIZES, [*own, *wider])
+    try:
+        yield
+    finally:
+        setattr(compilation, _SIZES, own)
+
+
+@contextmanager
+def fixed_splits(builder: Any, tokens: int) -> Iterator[None]:
+    """Past vLLM's largest graph FlashAttention picks its splits by the batch, which no graph can.
+
+    Half as many splits for twice the tokens need no more scratch memory than vLLM's graphs.
+    """
+    largest, splits = builder.max_cudagraph_size, builder.max_num_splits
+    if largest and largest < tokens <= _WIDENING * largest:
+        builder.max_cudagraph_size, builder.max_num_splits = tokens, max(1, splits // _WIDENING)
+    try:
+        yield
+    finally:
+        builder.max_cudagraph_size, builder.max_num_splits = largest, splits
