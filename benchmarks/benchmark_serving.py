@@ -18,7 +18,7 @@ from typing import Any
 from benchmarks.identity.check import TokenCheck
 from benchmarks.results_file import RESULTS_DIR, command_line, read_results, write_results
 from benchmarks.running import exit_code
-from benchmarks.serving import report, summary
+from benchmarks.serving import keeping, report, summary
 from benchmarks.serving.fleet import Fleet
 from benchmarks.shapes import SHAPES, write_shape
 from vllm_cc.errors import CcError
@@ -73,6 +73,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     add("--timeout", type=float, default=900, help="seconds for a start or a run (default: 900)")
     add("--output", type=Path, default=RESULTS_DIR / "comparison.json")
     add("--label", default="", help="add this run to the output file, under this name")
+    add("--keep", action="store_true", help="keep the cases in --output that are not run again")
     add("--logs", type=Path, help="keep the servers' logs in this folder")
     split = words.index("--") if "--" in words else len(words)
     args = parser.parse_args(words[:split])
@@ -97,7 +98,16 @@ class Comparison:
         self._profiles = read_profiles(self._arms)
         self._device = describe_device()
         self._rounds: list[summary.Round] = []
-        self._earlier_runs()  # An unreadable file is refused now, and not after the first round.
+        self._setup = {
+            "model": f"The {args.shape} shape" if args.shape else Path(args.model).name,
+            "device": self._device["gpu"],
+            "profiles": self._profiles,
+        }
+        # A file that won't do is refused now, and not after the first round.
+        earlier = self._earlier_runs().get(args.label)
+        self._kept = earlier if args.keep else None
+        if self._kept:
+            keeping.require_alike(self._kept, self._setup)
 
     def run(self) -> bool:
         args = self._args
@@ -163,23 +173,24 @@ class Comparison:
         return [*words, *args.serve_arguments]
 
     def _earlier_runs(self) -> dict[str, Any]:
-        keeps = self._args.label and self._args.output.exists()
-        return read_results(self._args.output).get("runs", {}) if keeps else {}
+        args = self._args
+        keeps = (args.label or args.keep) and args.output.exists()
+        return read_results(args.output).get("runs", {}) if keeps else {}
 
     def _save(self, fleet: Fleet) -> dict[str, Any]:
         args = self._args
         rows = summary.summarize(self._rounds, set(fleet.failures))
         run = {
             "command": command_line(),
-            "model": f"The {args.shape} shape" if args.shape else Path(args.model).name,
-            "device": self._device["gpu"],
+            **self._setup,
             "arms": {str(arm): fleet.facts.get(str(arm), {}) for arm in self._arms},
-            "profiles": self._profiles,
             "tokens_checked": args.check_tokens,
             "failures": fleet.failures,
             "summary": rows,
             "rounds": self._rounds,
         }
+        if self._kept:
+            run = keeping.merged(self._kept, run)
         if any(each["arms"] for each in self._rounds):
             save_runs(args.output, self._earlier_runs() | {args.label: run}, self._device)
         return run

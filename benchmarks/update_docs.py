@@ -35,7 +35,8 @@ def _part(run: dict[str, Any], keep: Callable[[Row], bool]) -> dict[str, Any]:
 def _serving(label: str = "", keep: Callable[[Row], bool] = bool) -> Callable[[Any], str]:
     def table(results: dict[str, Any]) -> str:
         run = results["runs"][label]
-        return f"{report.markdown(_part(run, keep), _COLUMNS)}\n\n```sh\n{run['command']}\n```"
+        commands = "\n".join([*run.get("earlier_commands", []), run["command"]])
+        return f"{report.markdown(_part(run, keep), _COLUMNS)}\n\n```sh\n{commands}\n```"
 
     return table
 

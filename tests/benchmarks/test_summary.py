@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.serving import report
+from benchmarks.serving import keeping, report
 from benchmarks.serving.summary import headline, summarize
 from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import Arm
@@ -34,6 +34,38 @@ def test_the_headline_is_the_worst_concurrency():
     rows = summarize(DRIFTING + rounds_of(32, (100, 94, 95, 100)), set())
     expected = {"h200_vs_gold": 0.95, "vs_stock": 95 / 94, "baseline_spread": 0.05}
     assert headline(rows, {}) == pytest.approx(expected, abs=1e-4)
+
+
+def run_of(command, rounds, **changes):
+    run = {"command": command, "model": "m", "device": "H200", "profiles": {"h200": {"toll": 1}}}
+    run |= {"arms": dict.fromkeys(ARMS, command), "failures": {}, "tokens_checked": True}
+    return run | {"rounds": rounds, "summary": summarize(rounds, set())} | changes
+
+
+def test_a_case_that_runs_again_replaces_itself_and_no_other():
+    earlier = run_of("first", DRIFTING + rounds_of(512, (10, 5, 5, 10), (10, 5, 5, 10)))
+    again = rounds_of(512, (10, 5, 12, 10))
+    run = keeping.merged(earlier, run_of("second", again, tokens_checked=False))
+    assert run["rounds"] == DRIFTING + again
+    assert run["summary"] == summarize(run["rounds"], set())
+    assert (run["earlier_commands"], run["tokens_checked"]) == (["first"], False)
+    whole = run_of("third", DRIFTING + again)
+    assert keeping.merged(run, whole) == whole
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"device": "H100"}, "device is H200, not H100"),
+        ({"model": "n"}, "model is m, not n"),
+        ({"profiles": {"h200": {"toll": 2}}}, "other costs"),
+    ],
+)
+def test_unlike_runs_are_not_joined(change, cause):
+    earlier = run_of("first", DRIFTING)
+    keeping.require_alike(earlier, run_of("second", [], profiles={"harsh": {}}))
+    with pytest.raises(CcError, match=cause):
+        keeping.require_alike(earlier, run_of("second", [], **change))
 
 
 def test_a_failed_arm_has_no_figures_and_is_shown_as_failed():
