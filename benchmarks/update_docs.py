@@ -49,6 +49,7 @@ def _is_decode(row: Row) -> bool:
 BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "decode": ("decode", _serving()),
     "speculative": ("decode", _serving("speculative")),
+    "moe": ("decode", _serving("moe")),
     "serving": ("serving", _serving()),
     "ablation": ("variants", _serving(keep=lambda r: _is_decode(r) and r["concurrency"] == 128)),
     "other-requests": ("variants", _serving(keep=lambda row: not _is_decode(row))),
