@@ -7,6 +7,7 @@ import cloudpickle
 import pytest
 
 from tests.conftest import has_gpu
+from tests.servers import preview_environment
 from vllm_cc import __version__
 from vllm_cc.engine import seams
 from vllm_cc.errors import CcError
@@ -21,6 +22,21 @@ def test_every_seam_is_in_the_table_and_fits():
     declared = {value for value in vars(seams).values() if isinstance(value, seams.Seam)}
     assert declared <= set(seams.SEAMS)
     assert [seam.misfit() for seam in seams.SEAMS] == [None] * len(seams.SEAMS)
+
+
+def test_attaching_to_a_worker_imports_no_attention_backend_before_vllm_would():
+    """A backend decides on import, by the current config, which graphs are safe with it."""
+    program = """
+import sys, vllm.v1.worker.gpu_worker, vllm.v1.worker.gpu.model_runner
+before = set(sys.modules)
+from vllm_cc.engine import decode, seams
+seams.require(seams.ALWAYS + seams.IN_WORKER + seams.WITH_PEERS + seams.IN_LOADER)
+decode.install()
+print([m for m in sys.modules.keys() - before if m.startswith("vllm.v1.attention.backends")])
+"""
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, env=preview_environment(), capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1:] == ["[]"], done.stderr
 
 
 @pytest.mark.parametrize("seam", seams.SEAMS, ids=lambda seam: seam.target)

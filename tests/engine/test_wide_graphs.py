@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.conftest import has_gpu
+from vllm_cc.engine import seams
 
 pytestmark = [
     pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview"),
@@ -57,6 +58,13 @@ def test_every_wider_graph_can_be_filled_and_has_fixed_splits_in_the_same_memory
     assert seen > 1000
 
 
+@pytest.mark.parametrize(("rows", "widest"), [(992, 1024), (993, 992), (1024, 992)])
+def test_no_graph_has_more_rows_than_flash_attention_plans_in_one_block(rows, widest):
+    from vllm_cc.engine.decode.wide_graphs import wider_sizes
+
+    assert wider_sizes(config_with(512, rows=rows))[-1] == widest
+
+
 @pytest.mark.parametrize(
     ("own", "later", "splits"), [(["wide-graphs"], [], 16), ([], ["wide-graphs"], 0)]
 )
@@ -93,4 +101,5 @@ def test_only_the_targets_whole_graphs_are_widened(
         lambda _: seen.extend(compilation.prefill_cudagraph_capture_token_sizes), manager
     )
     assert max(seen) == widest
+    assert widest == 512 or hasattr(seams.PLAN_ATTENTION.get(), "__wrapped__")
     assert compilation.prefill_cudagraph_capture_token_sizes == [1, 512]

@@ -138,13 +138,6 @@ TARGET_GRAPHS = Seam(
     "tell the target model's graphs from a draft's",
     CHOOSE_GRAPHS.retired_by,
 )
-PLAN_ATTENTION = Seam(
-    "vllm.v1.attention.backends.flash_attn:FlashAttentionMetadataBuilder.build",
-    "fix the number of splits in graphs that are wider than vLLM's",
-    "wider mixed graphs by default, with no more scratch memory",
-    "self common_prefix_len common_attn_metadata",
-    "max_cudagraph_size max_num_splits num_actual_tokens",
-)
 OVERWRITE_BLOCKS = Seam(
     _RUNNER + "GPUModelRunner.update_requests",
     "finish KV offload's stores of the blocks that it overwrites",
@@ -173,9 +166,17 @@ IN_WORKER = (
     STOCK_DOWNLOAD,
     CHOOSE_GRAPHS,
     TARGET_GRAPHS,
-    PLAN_ATTENTION,
     OVERWRITE_BLOCKS,
     STOP_RUNNER,
+)
+
+# Only once the model has imported it: its module reads the engine's config while it is imported.
+PLAN_ATTENTION = Seam(
+    "vllm.v1.attention.backends.flash_attn:FlashAttentionMetadataBuilder.build",
+    "fix the number of splits in graphs that are wider than vLLM's",
+    "wider mixed graphs by default, with no more scratch memory",
+    "self common_prefix_len common_attn_metadata",
+    "max_cudagraph_size max_num_splits num_actual_tokens",
 )
 
 WATCH_ACTORS = Seam(
@@ -241,7 +242,7 @@ KIMI_TOPOLOGY = Seam(
     "a check for multicast before that kernel is chosen",
     "group",
 )
-IN_MODELS = (KIMI_TOPOLOGY,)
+IN_MODELS = (KIMI_TOPOLOGY, PLAN_ATTENTION)
 
 _POOL = "a context pool in the default loader"
 _BEFORE_PROFILING = "a loader hook that runs before memory profiling"

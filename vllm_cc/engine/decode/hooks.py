@@ -34,7 +34,6 @@ def install() -> None:
     seams.WAKE_UP.wrap(_wake_up)
     seams.NEW_OUTPUT.wrap(_new_output)
     seams.CHOOSE_GRAPHS.wrap(_choose_graphs)
-    seams.PLAN_ATTENTION.wrap(_plan_attention)
 
 
 def newest_path() -> DecodePath | None:
@@ -97,9 +96,16 @@ def _choose_graphs(original: Callable[..., None], manager: Any) -> None:
     if not graphs.may_be_whole(manager):
         _path.switches -= {Switch.MIXED_GRAPHS, Switch.WIDE_GRAPHS}
         logger.info("mixed-graphs is off after all: vLLM chose %s.", manager.cudagraph_mode.name)
-    is_wide = Switch.WIDE_GRAPHS in _path.switches
+    if is_wide := Switch.WIDE_GRAPHS in _path.switches:
+        _install_fixed_splits()
     with wide_graphs.offering_wider_sizes(manager.vllm_config) if is_wide else nullcontext():
         graphs.choose_whole_graphs(original, manager)
+
+
+@functools.cache
+def _install_fixed_splits() -> None:
+    seams.require([seams.PLAN_ATTENTION])
+    seams.PLAN_ATTENTION.wrap(_plan_attention)
 
 
 def _plan_attention(

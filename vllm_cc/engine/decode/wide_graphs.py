@@ -11,6 +11,8 @@ from typing import Any
 _WIDENING = 2
 _MOST_GRAPHS = 16
 _ALIGNMENT = 8
+# Past this many rows FlashAttention 3 plans a batch another way, which is unchecked in our graphs.
+_MOST_ROWS = 992
 _SIZES = "prefill_cudagraph_capture_token_sizes"
 
 
@@ -22,6 +24,8 @@ def wider_sizes(vllm_config: Any) -> list[int]:
         scheduler.max_num_batched_tokens,
         scheduler.max_num_seqs * vllm_config.model_config.max_model_len,
     )
+    if scheduler.max_num_seqs > _MOST_ROWS:
+        fullest_step = min(fullest_step, _MOST_ROWS)
     stride = _ALIGNMENT * max(1, -(-largest // (_MOST_GRAPHS * _ALIGNMENT)))
     return [n for n in range(0, min(_WIDENING * largest, fullest_step) + 1, stride) if n > largest]
 
