@@ -99,6 +99,7 @@ class Comparison:
         self._device = describe_device()
         self._rounds: list[summary.Round] = []
         self._setup = {
+            "command": command_line(),
             "model": f"The {args.shape} shape" if args.shape else Path(args.model).name,
             "device": self._device["gpu"],
             "profiles": self._profiles,
@@ -181,7 +182,6 @@ class Comparison:
         args = self._args
         rows = summary.summarize(self._rounds, set(fleet.failures))
         run = {
-            "command": command_line(),
             **self._setup,
             "arms": {str(arm): fleet.facts.get(str(arm), {}) for arm in self._arms},
             "tokens_checked": args.check_tokens,

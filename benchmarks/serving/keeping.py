@@ -1,16 +1,21 @@
 """How `--keep` adds a run to an earlier one of the same name."""
 
+import argparse
+import shlex
 from typing import Any
 
+from benchmarks.serving.summary import AGAIN
 from vllm_cc.errors import CcError
 
 Run = dict[str, Any]
+_EARLIER = "in an earlier run, "
 
 
 def require_alike(earlier: Run, run: Run) -> None:
-    for name in ("model", "device"):
-        if earlier[name] != run[name]:
-            raise CcError(f"--keep: the earlier run's {name} is {earlier[name]}, not {run[name]}")
+    before, now = _setup(earlier), _setup(run)
+    for name in now:
+        if before[name] != now[name]:
+            raise CcError(f"--keep: the earlier run's {name}: {before[name]}, not {now[name]}")
     for name, costs in run["profiles"].items():
         if earlier["profiles"].get(name, costs) != costs:
             raise CcError(f"--keep: the earlier run had other costs under the name {name}")
@@ -19,19 +24,40 @@ def require_alike(earlier: Run, run: Run) -> None:
 def merged(earlier: Run, run: Run) -> Run:
     """A case that runs again loses all its earlier arms, so that rivals share their rounds."""
     repeated = {_case(each) for each in run["rounds"] if each["arms"]}
-    kept = {
-        part: [each for each in earlier[part] if _case(each) not in repeated]
-        for part in ("rounds", "summary")
-    }
-    if not kept["rounds"]:
+    rounds = [each for each in earlier["rounds"] if _case(each) not in repeated]
+    if not rounds:
         return run
-    return (
-        run
-        | {part: kept[part] + run[part] for part in kept}
-        | {part: earlier[part] | run[part] for part in ("arms", "profiles", "failures")}
-        | {"tokens_checked": earlier["tokens_checked"] and run["tokens_checked"]}
-        | {"earlier_commands": [*earlier.get("earlier_commands", []), earlier["command"]]}
-    )
+    # An arm that fails has no figures, or its headline would be the worst of fewer cases.
+    rows = [
+        row
+        for row in earlier["summary"]
+        if _case(row) not in repeated and row["arm"].removesuffix(AGAIN) not in run["failures"]
+    ]
+    failures = {a: _EARLIER + why.removeprefix(_EARLIER) for a, why in earlier["failures"].items()}
+    return run | {
+        "rounds": rounds + run["rounds"],
+        "summary": rows + run["summary"],
+        # Memory is compared only within one run.
+        "arms": {arm: {} for arm in earlier["arms"]} | run["arms"],
+        "profiles": earlier["profiles"] | run["profiles"],
+        "failures": failures | run["failures"],
+        "tokens_checked": earlier["tokens_checked"] and run["tokens_checked"],
+        "earlier_commands": [*earlier.get("earlier_commands", []), earlier["command"]],
+        "earlier_arms": [*earlier.get("earlier_arms", []), earlier["arms"]],
+    }
+
+
+def _setup(run: Run) -> dict[str, str]:
+    words = shlex.split(run["command"])
+    split = words.index("--") if "--" in words else len(words)
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--draft-shape", default="none")
+    return {
+        "model": run["model"],
+        "device": run["device"],
+        "draft shape": parser.parse_known_args(words[:split])[0].draft_shape,
+        "arguments after --": shlex.join(words[split + 1 :]) or "none",
+    }
 
 
 def _case(row: dict[str, Any]) -> tuple[str, int]:

@@ -38,7 +38,11 @@ def test_the_headline_is_the_worst_concurrency():
 
 def run_of(command, rounds, **changes):
     run = {"command": command, "model": "m", "device": "H200", "profiles": {"h200": {"toll": 1}}}
-    run |= {"arms": dict.fromkeys(ARMS, command), "failures": {}, "tokens_checked": True}
+    run |= {
+        "arms": {arm: {"gpu_memory_mib": 100} for arm in ARMS},
+        "failures": {},
+        "tokens_checked": True,
+    }
     return run | {"rounds": rounds, "summary": summarize(rounds, set())} | changes
 
 
@@ -53,11 +57,34 @@ def test_a_case_that_runs_again_replaces_itself_and_no_other():
     assert keeping.merged(run, whole) == whole
 
 
+def test_an_arm_that_fails_in_either_run_is_shown_so_and_gains_no_headline():
+    ours, sound = "cc-aware@h200", run_of("first", DRIFTING)
+    again = rounds_of(512, (10, 5, 1, 10))
+    failed = run_of("second", again, failures={ours: "wrong"}, summary=summarize(again, {ours}))
+    run = keeping.merged(sound, failed)
+    assert "vs_stock" not in headline(run["summary"], run["arms"])
+    assert run["failures"] == {ours: "wrong"}
+    for _ in range(2):
+        failed = keeping.merged(failed, sound)
+        assert failed["failures"] == {ours: "in an earlier run, wrong"}
+
+
+def test_memory_is_not_compared_across_runs():
+    earlier = run_of("first", DRIFTING)
+    assert headline(earlier["summary"], earlier["arms"])["gpu_memory_vs_stock"] == 1
+    alone = {"cc-aware@h200": {"gpu_memory_mib": 50}}
+    run = keeping.merged(earlier, run_of("second", rounds_of(8, (1, 1, 1, 1)), arms=alone))
+    assert "gpu_memory_vs_stock" not in headline(run["summary"], run["arms"])
+    assert run["earlier_arms"] == [earlier["arms"]]
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"device": "H100"}, "device is H200, not H100"),
-        ({"model": "n"}, "model is m, not n"),
+        ({"device": "H100"}, "device: H200, not H100"),
+        ({"model": "n"}, "model: m, not n"),
+        ({"command": "second --draft-shape=draft"}, "draft shape: none, not draft"),
+        ({"command": "second -- --max-num-seqs 8"}, "after --: none, not --max-num-seqs 8"),
         ({"profiles": {"h200": {"toll": 2}}}, "other costs"),
     ],
 )
@@ -65,7 +92,7 @@ def test_unlike_runs_are_not_joined(change, cause):
     earlier = run_of("first", DRIFTING)
     keeping.require_alike(earlier, run_of("second", [], profiles={"harsh": {}}))
     with pytest.raises(CcError, match=cause):
-        keeping.require_alike(earlier, run_of("second", [], **change))
+        keeping.require_alike(earlier, run_of("second", []) | change)
 
 
 def test_a_failed_arm_has_no_figures_and_is_shown_as_failed():
