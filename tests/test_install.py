@@ -81,12 +81,12 @@ def locked_down(environment, tmp_path, seeded_model):
     return run_confined
 
 
+@pytest.mark.slow
 def test_locked_down_it_serves_and_stops_with_no_sigkill(locked_down):
     seen = locked_down("python", "-c", SERVE_ONCE)
     assert seen == {"tokens": 3, "left": 0, "status": 0, "killed": False}
 
 
-@pytest.mark.slow
 def test_locked_down_it_verifies(locked_down):
     report = locked_down("vllm-cc", "verify", "--json", "--untrained", "-o", "/tmp/report", "--")
     assert report["verdict"] == "pass" and report["doctor"]["can_serve"]

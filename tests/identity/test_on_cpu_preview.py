@@ -15,6 +15,7 @@ def test_answers_equal_stocks(on_cpu, scenario):
     assert counts["vllm:num_preemptions"] > 0 or scenario == "windowed"
 
 
+@pytest.mark.slow
 def test_a_wrongly_skipped_upload_is_caught(on_cpu):
     assert differences(on_cpu("mixed", "gold"), on_cpu("mixed", "faulty"))
 

@@ -21,6 +21,7 @@ PROMPTS = ["The capital of France is", f"Repeat {CANARY.decode()}:", "def fibona
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+@pytest.mark.slow
 def test_a_gloo_all_reduce_among_three_nodes(testbed):
     nodes = [testbed.machine() for _ in range(3)]
     testbed.join(*nodes, rate=RATE)
