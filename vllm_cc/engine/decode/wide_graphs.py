@@ -13,12 +13,11 @@ _MOST_GRAPHS = 16
 _ALIGNMENT = 8
 # Past this many rows FlashAttention 3 plans a batch another way, which is unchecked in our graphs.
 _MOST_ROWS = 992
-_SIZES = "prefill_cudagraph_capture_token_sizes"
 
 
 def wider_sizes(vllm_config: Any) -> list[int]:
-    """In tokens. Empty with vLLM 0.34, whose mixed graphs have no sizes of their own."""
-    largest = max(getattr(vllm_config.compilation_config, _SIZES, None) or [0])
+    """In tokens."""
+    largest = max(vllm_config.compilation_config.prefill_cudagraph_capture_token_sizes or [0])
     scheduler = vllm_config.scheduler_config
     fullest_step = min(
         scheduler.max_num_batched_tokens,
@@ -33,16 +32,13 @@ def wider_sizes(vllm_config: Any) -> list[int]:
 @contextmanager
 def offering_wider_sizes(vllm_config: Any) -> Iterator[None]:
     """To one graph manager only, since a draft model's reads the same config."""
-    compilation, wider = vllm_config.compilation_config, wider_sizes(vllm_config)
-    if not wider:
-        yield
-        return
-    own = getattr(compilation, _SIZES)
-    setattr(compilation, _SIZES, [*own, *wider])
+    compilation = vllm_config.compilation_config
+    own = compilation.prefill_cudagraph_capture_token_sizes
+    compilation.prefill_cudagraph_capture_token_sizes = [*own, *wider_sizes(vllm_config)]
     try:
         yield
     finally:
-        setattr(compilation, _SIZES, own)
+        compilation.prefill_cudagraph_capture_token_sizes = own
 
 
 @contextmanager
