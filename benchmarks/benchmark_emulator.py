@@ -21,6 +21,20 @@ from vllm_cc.policy.profile import Profile, load_profile
 
 VLLM_CC = [sys.executable, "-m", "vllm_cc"]
 RUN_LIMIT_S = 120
+_TITLES = {
+    "h2d_gbps": "Upload bandwidth of one context, GB/s",
+    "d2h_gbps": "Download bandwidth of one context, GB/s",
+    "small_copy_us": "A small copy, µs",
+    "small_copy_streams_ratio": "A small copy on 16 streams, over one stream",
+    "many_contexts_gbps": "Upload bandwidth of many contexts, GB/s",
+    "matmul_ratio": "Speed of a matrix product, over no emulation",
+    "counting_overhead": "Share of time that `--profile none` adds to small launches and copies",
+    "unaware_ratio": "Throughput of stock with its CC path off, over gold's",
+    "small_copy_16_streams_us": "A small copy on 16 streams, µs",
+    "peer_gbps": "Bandwidth between contexts, GB/s",
+    "kernel_launch_us": "A kernel launch, µs",
+    "context_create_s": "Creating a context, s",
+}
 
 
 def run_for_json(label: str, command: list[str]) -> dict[str, Any]:
@@ -141,7 +155,7 @@ def table(document: dict[str, Any]) -> str:
             wanted = f"at least {least:g}" if most is None else f"{least:.3g} to {most:.3g}"
             verdict = "met" if met else "**missed**"
         figure = f"{headline[key]:.3g}" if key in headline else "not measured"
-        rows.append((f"`{key}`", figure, wanted, verdict))
+        rows.append((_TITLES.get(key, key), figure, wanted, verdict))
     lines = [grid(("Figure", "Emulated", "Target", ""), rows)]
     caption = f"Profile `{document['profile']}`, emulated on {document['hardware']['gpu']}."
     return "\n".join([caption, "", *lines])

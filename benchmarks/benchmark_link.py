@@ -172,13 +172,11 @@ def table(results: dict[str, Any]) -> str:
         return f"{times['median']:.2f} ms (p99 {times['p99']:.2f})"
 
     rows = {
-        "TCP goodput, as a share of the rate (`goodput_share`)": spread("", "goodput_share", 3),
-        "Change in cell rate, idle to saturated (`rate_difference`)": spread(
-            "busy", "rate_difference", 4
-        ),
+        "TCP goodput, as a share of the rate": spread("", "goodput_share", 3),
+        "Change in cell rate, idle to saturated": spread("busy", "rate_difference", 4),
         "Change in cell rate, idle to idle": spread("idle_again", "rate_difference", 4),
         "Change in cell rate, idle to a guarded CPU hog": spread("hog", "rate_difference", 4),
-        "KS statistic of gaps, idle against saturated (`gap_ks`)": spread("busy", "gap_ks", 3),
+        "KS statistic of gaps, idle against saturated": spread("busy", "gap_ks", 3),
         "KS statistic of gaps, idle against idle": spread("idle_again", "gap_ks", 3),
         "KS statistic of gaps, idle against a guarded CPU hog": spread("hog", "gap_ks", 3),
         "Longest gap when idle, in µs": spread("idle", "gap_p100_us", 0),
@@ -190,19 +188,17 @@ def table(results: dict[str, Any]) -> str:
         "Highest rate that one core holds": f"{headline['highest_rate_mbit']} Mbit/s",
     }
     method = (
-        f"Measured by `{results['command']}` at {results['rate_mbit']} Mbit/s with the default "
-        "cell size, between two network "
-        f"namespaces of one ordinary machine ({hardware['cpu']}, {hardware['cores']} cores, "
-        f"{results['openssl']}), not under CC. Figures with a range are the median, lowest and "
-        f"highest of {len(rounds)} rounds of {results['seconds']:g} s a phase. Saturated is iperf3 "
-        "both ways at once, and the slower way counts. The hog is stress-ng's CPU, memory and fork "
-        "load on every core. Gaps are from tcpdump, in nanoseconds. A rate is held if, saturated "
-        f"and with each node pinned to one core, {HELD_SHARE:.0%} of cells leave and goodput is "
-        f"{HELD_GOODPUT_SHARE:.0%} of the rate. Other processes used at most "
-        f"{max(one['other_cores'] for one in [*rounds, *results['ladder']]):.2f} cores in any "
-        f"phase; {len(results['discarded'])} measurements were repeated because they used more. "
-        f"The benchmark ran at niceness {results['niceness']}."
+        f"`{results['command']}`, at {results['rate_mbit']} Mbit/s between two network "
+        f"namespaces of one machine ({hardware['cpu']}, {hardware['cores']} cores, "
+        f"{results['openssl']}), without CC. Median (range) of {len(rounds)} rounds of "
+        f"{results['seconds']:g} s a phase. Saturated is iperf3 both ways at once, and the hog is "
+        "stress-ng on every core. Gaps between cells are from tcpdump. A rate is held if "
+        f"{HELD_SHARE:.0%} of cells leave and goodput is {HELD_GOODPUT_SHARE:.0%} of the rate. "
+        "Other processes used at most "
+        f"{max(one['other_cores'] for one in [*rounds, *results['ladder']]):.2f} cores."
     )
+    if repeats := len(results["discarded"]):
+        method += f" {repeats} measurements were repeated because they used more."
     return grid(("Figure", "Measured"), rows.items()) + "\n\n" + method
 
 

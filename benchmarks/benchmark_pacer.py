@@ -183,8 +183,8 @@ def table(results: dict[str, Any]) -> str:
         "random_padding": f"Random padding, 0 to {profile['most_random_padding']} bytes a chunk",
         "paced": "The pacer",
     }
-    header = ["Defence", "AUC", "AUC within a step", "Token delay p50, ms", "p99, ms"]
-    header += ["kB a reply", "Seconds a reply", "Other load, cores"]
+    header = ["Defence", "Attack's AUC", "AUC within a step", "Median token delay, ms", "p99, ms"]
+    header += ["kB a reply", "Seconds a reply"]
     rows = []
     for each in sorted(results["rounds"], key=lambda each: list(names).index(each["defence"])):
         overall, within = (
@@ -193,11 +193,10 @@ def table(results: dict[str, Any]) -> str:
         )
         delays = [f"{each['delay_ms'][name]:.1f}" for name in ("p50", "p99")]
         reply = [f"{each['bytes_per_reply'] / 1000:.0f}", f"{each['seconds_per_reply']:.1f}"]
-        load = f"{max(0, each['conditions']['others_cores']):.2f}"
         name = names[each["defence"]] + {"auto": ", gzip", "spaces": ", spaces"}.get(
             each.get("filler"), ""
         )
-        rows.append([name, overall, within, *delays, *reply, load])
+        rows.append([name, overall, within, *delays, *reply])
     lines = [grid(header, rows)]
     first_token, gap = (
         " to ".join(f"{1000 * seconds:g}" for seconds in profile[name])
@@ -208,28 +207,23 @@ def table(results: dict[str, Any]) -> str:
         "",
         f"- **Cost.** With {profile['streams']} streams, the pacer adds "
         f"{figures['added_delay_p99_ms']:.1f} ms to a token at p99, and uses "
-        f"{figures['pacer_cores']:.0%} of its one core. A stream takes "
-        f"{figures['kbit_per_stream']} kbit/s in TLS records, and a reply "
-        f"{figures['bandwidth_ratio']:.1f} times the bytes.",
-        "- **The true end.** Trained instead to tell which replies end early in their step, the "
-        f"same attack has an AUC of {figures['auc_paced_late_end']:.3f}.",
-        f"- **A lone stream.** On an otherwise idle pacer, frames with text arrive "
-        f"{lone['median_shift_us']:+.1f} µs from frames without, in the median. That tells the two "
-        f"apart with an AUC of {lone['auc_text_or_filler']:.3f}, over {lone['frames']:,} frames.",
+        f"{figures['pacer_cores']:.0%} of a core.",
+        "- **Jitter.** An attack on where in its step a reply ended has an AUC of "
+        f"{figures['auc_paced_late_end']:.3f}. On an otherwise idle pacer, timing tells frames "
+        f"with text from filler with an AUC of {lone['auc_text_or_filler']:.3f}.",
         f"- **Workload.** Each row replays {profile['replies']:,} replies on "
         f"{' and '.join(sorted(profile['topics']))}, {profile['origin']}. Their timing is "
-        f"simulated, alike for both topics: {first_token} ms to the first token, then {gap} ms a "
-        "token. All requests have one size. The pacer has its default settings.",
-        "- **Attack.** Real TLS records on loopback, with the kernel's timestamps. The first AUC "
-        "is logistic regression on n-grams of sizes, and the second boosted trees on statistics of "
-        f"sizes and gaps. Both are retrained for each row, and tested in {profile['folds']} folds "
-        "on subjects that they have not seen. 0.5 is chance, and is what n-grams score when all "
-        "records have one size.",
+        f"simulated: {first_token} ms to the first token, then {gap} ms a token. All requests "
+        "have one size.",
+        "- **Attack.** It guesses the topic from TLS records on loopback: first by logistic "
+        "regression on n-grams of sizes, then by boosted trees on sizes and gaps. Both are "
+        f"retrained for each row, and tested in {profile['folds']} folds on unseen subjects. An "
+        "AUC of 0.5 is chance.",
         f"- **Command.** `{results['command']}`, on {hardware['cores']} cores of an "
-        f"{hardware['cpu']}, with {hardware['scheduling']} scheduling. Not in a confidential VM. "
-        f"Rounds run again because other work kept them from their cores: "
-        f"{sum(len(each['disturbed_attempts']) for each in results['rounds'])}.",
+        f"{hardware['cpu']}, with {hardware['scheduling']} scheduling and no CC.",
     ]
+    if repeats := sum(len(each["disturbed_attempts"]) for each in results["rounds"]):
+        lines[-1] += f" {repeats} rounds were repeated because other work disturbed them."
     return "\n".join(lines)
 
 

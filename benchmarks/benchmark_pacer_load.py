@@ -146,31 +146,36 @@ def measure() -> list[dict[str, Any]]:
 
 def table(results: dict[str, Any]) -> str:
     """The Markdown that docs/pacer.md shows."""
-    header = ["Load", "Statuses", "`/health`, ms", "A 503, ms", "A neighbour's gap, ms"]
-    header += ["Peak memory, MB", "Its core: used, denied"]
+    header = ["Load", "Served", "Refused", "`/health`, ms", "A refusal, ms"]
+    header += ["Gap in another stream, ms", "Peak memory, MB"]
     rounds, hardware = results["rounds"], results["hardware"]
+    # Of a load that was repeated, the round whose health checks were slowest.
+    slowest = {each["name"]: each for each in rounds}
+    for each in rounds:
+        slowest[each["name"]] = max(slowest[each["name"]], each, key=_slowest_health_check)
     rows = [
         [
             each["name"],
-            ", ".join(f"{count} of {status}" for status, count in sorted(each["statuses"].items())),
+            each["statuses"].get("200", 0),
+            sum(count for status, count in each["statuses"].items() if status != "200"),
             *(
                 "{p50} ({max})".format(**each[name]) if each.get(name) else ""
                 for name in ("health_ms", "refusal_ms", "neighbour_gap_ms")
             ),
-            str(each["peak_mb"]),
-            f"{each['pacer_cores']:.0%}, {each['pacer_denied_cores']:.0%}",
+            each["peak_mb"],
         ]
-        for each in rounds
+        for each in slowest.values()
     ]
-    loads = [each["load_average"] for each in rounds]
     return (
-        f"{grid(header, rows)}\n\nMedian (worst), with default settings. With TLS, `/health` is "
-        f"asked on the private address. The fast stream's {FAST_SECONDS} s of text took "
-        f"{rounds[0]['last_text_s']} s. The plain bursts follow each other on one pacer, at "
-        f"{TOKENS_A_SECOND} tokens/s a stream. `{results['command']}`, on {hardware['cores']} "
-        f"cores of an {hardware['cpu']}, shared with the clients and with other work: the load "
-        f"average was {min(loads)} to {max(loads)}. Denied is time spent waiting for the core."
+        f"{grid(header, rows)}\n\nMedian (worst), with default settings, at {TOKENS_A_SECOND} "
+        "tokens/s a stream unless stated. A repeated load shows its round with the slowest "
+        f"`/health`. `{results['command']}`, on {hardware['cores']} cores of an "
+        f"{hardware['cpu']}, shared with the clients."
     )
+
+
+def _slowest_health_check(load: dict[str, Any]) -> int:
+    return int(load["health_ms"]["max"])
 
 
 def main() -> None:

@@ -41,6 +41,21 @@ TARGETS = {
     "processes_left": 0,
     "forced_kills": 0,
 }
+_TITLES = {
+    "steps": "Steps",
+    "requests": "Requests",
+    "aborts": "Aborts",
+    "preemptions": "Preemptions",
+    "canaries": "Canaries",
+    "wrong_canaries": "Canaries with wrong tokens",
+    "short_replies": "Replies cut short",
+    "rss_growth": "Growth of host memory, as a share",
+    "gpu_memory_growth": "Growth of GPU memory, as a share",
+    "thread_growth": "Threads gained",
+    "descriptor_growth": "File descriptors gained",
+    "processes_left": "Processes left after the stop",
+    "forced_kills": "Processes that needed SIGKILL",
+}
 _BLOCK_SIZE = 32
 _STOP_PATIENCE_S = 60
 
@@ -192,9 +207,13 @@ def table(document: dict[str, Any]) -> str:
     hardware, arm = document["hardware"], document["arm"]
     emulated = ", emulated," * ("@" in arm)
     lines = [f"`{arm}`{emulated} on {hardware['gpu']} and {hardware['server_cpus']} CPUs.", ""]
-    figures = document["headline"].items()
-    rows = [(f"`{name}`", f"{value:,g}", TARGETS.get(name, "")) for name, value in figures]
-    lines.append(grid(("Headline", "Measured", "At most"), rows))
+    figures = document["headline"]
+    rows = [
+        (title, f"{figures[name]:,g}", TARGETS.get(name, ""))
+        for name, title in _TITLES.items()
+        if name in figures
+    ]
+    lines.append(grid(("Figure", "Measured", "At most"), rows))
     return "\n".join([*lines, "", "```sh", document["command"], "```"])
 
 

@@ -42,7 +42,8 @@ def _serving(label: str = "", keep: Callable[[Row], bool] = bool) -> Callable[[A
     def table(results: dict[str, Any]) -> str:
         run = results["runs"][label]
         commands = "\n".join([*run.get("earlier_commands", []), run["command"]])
-        return f"{report.markdown(_part(run, keep), _COLUMNS)}\n\n```sh\n{commands}\n```"
+        figures = report.markdown(_part(run, keep), _COLUMNS, ranged=("vs_gold", "vs_stock"))
+        return f"{figures}\n\n```sh\n{commands}\n```"
 
     return table
 

@@ -18,6 +18,16 @@ _MEASURES = {
     "chat_stored_bytes": ("Chat: stored, MiB", _MIB),
     "chat_restored_bytes": ("Chat: restored, MiB", _MIB),
 }
+# All are of the default, `threshold-2`.
+_HEADLINE = {
+    "restored_share": ("Share of the prefix that is restored, in the worst round", "at least 0.9"),
+    "warm_ttft_vs_floor": (
+        "TTFT of a restore, over gold's plus the prefix's time on the bridge",
+        "at most 1.15",
+    ),
+    "spill_share": ("Bytes stored and never reused, over `threshold-1`'s", "at most 0.01"),
+    "neighbour_itl_ratio": ("Neighbours' p99 gap during a restore, over gold's", "at most 1.25"),
+}
 
 
 def table(document: dict[str, Any]) -> str:
@@ -30,4 +40,4 @@ def table(document: dict[str, Any]) -> str:
     failures = [f"**{arm} FAILED:** {why}" for arm, why in document["failures"].items()]
     rounds = max(map(len, document["rounds"].values()))
     caption = f"`gold` is never emulated. Median (range) of {rounds} rounds; the chat runs once."
-    return section(document, caption, grid(["", *arms], rows), *failures)
+    return section(document, caption, grid(["", *arms], rows), *failures, titles=_HEADLINE)

@@ -1,43 +1,46 @@
 """A comparison as a Markdown table and as a plot."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.tables import grid, with_range
 from vllm_cc.bench.plot import draw_bars
-from vllm_cc.bench.summary import AGAIN, key_of, title_of
+from vllm_cc.bench.summary import AGAIN
 
 COLUMNS = {
-    "tokens_per_s": ("tokens/s", ",.0f"),
-    "vs_gold": ("over gold", ".2f"),
-    "vs_stock": ("over stock", ".2f"),
-    "gap_recovered": ("gap recovered", ".0%"),
-    "median_tpot_ms": ("TPOT, ms", ".1f"),
-    "p99_tpot_ms": ("p99 TPOT", ".1f"),
-    "median_ttft_ms": ("TTFT, ms", ".0f"),
-    "p99_ttft_ms": ("p99 TTFT", ".0f"),
-    "uploads_per_step": ("uploads a step", ".1f"),
-    "downloads_per_step": ("downloads a step", ".1f"),
-    "launches_per_step": ("launches a step", ".0f"),
+    "tokens_per_s": ("Output tokens/s", ",.0f"),
+    "vs_gold": ("Over gold's", ".2f"),
+    "vs_stock": ("Over stock's", ".2f"),
+    "gap_recovered": ("Gap recovered", ".0%"),
+    "median_tpot_ms": ("Time a token, ms", ".1f"),
+    "p99_tpot_ms": ("p99 time a token, ms", ".1f"),
+    "median_ttft_ms": ("First token, ms", ".0f"),
+    "p99_ttft_ms": ("p99 first token, ms", ".0f"),
+    "uploads_per_step": ("Uploads a step", ".1f"),
+    "downloads_per_step": ("Downloads a step", ".1f"),
+    "launches_per_step": ("Launches a step", ".0f"),
 }
 _WITHOUT_LEDGER = {"uploads_per_step", "downloads_per_step"}
 
 
-def markdown(run: dict[str, Any], columns: Sequence[str] = tuple(COLUMNS)) -> str:
+def markdown(
+    run: dict[str, Any], columns: Sequence[str] = tuple(COLUMNS), ranged: Container[str] = COLUMNS
+) -> str:
+    """Each figure is a median. Those of the columns in `ranged` have their range too."""
     rows = _in_order(run["summary"])
     shown = [name for name in columns if any(_cell(row, name) for row in rows)]
     lines, last_case = [], None
     for row in rows:
-        case = title_of(key_of(row))
+        case = _case(row)
         arm = row["arm"]
-        cells = [_cell(row, name) for name in shown]
+        cells = [_cell(row, name, name in ranged) for name in shown]
         if arm.endswith(AGAIN):
             arm += f": {with_range(row['vs_itself'], '.2f')} of itself"
-            cells = [_cell(row, name) if name == "tokens_per_s" else "" for name in shown]
+            cells = [""] * len(shown)
         lines.append([case if case != last_case else "", arm, *cells])
         last_case = case
-    table = grid(["case", "arm", *(COLUMNS[name][0] for name in shown)], lines)
+    table = grid(["Load", "Arm", *(COLUMNS[name][0] for name in shown)], lines)
     failures = "".join(f"\n\n**{arm} FAILED:** {why}" for arm, why in run["failures"].items())
     return f"{caption(run)}\n\n{table}{failures}"
 
@@ -71,9 +74,14 @@ def _in_order(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (row["workload"], row["concurrency"]))
 
 
-def _cell(row: dict[str, Any], name: str) -> str:
-    if name in row:
-        return with_range(row[name], COLUMNS[name][1])
-    if name in _WITHOUT_LEDGER and f"own_{name}" in row:
-        return with_range(row[f"own_{name}"], COLUMNS[name][1]) + " of ours"
-    return ""
+def _case(row: dict[str, Any]) -> str:
+    return str(row["workload"]) + f", {row['concurrency']} at once" * bool(row["concurrency"])
+
+
+def _cell(row: dict[str, Any], name: str, with_its_range: bool = True) -> str:
+    is_ours = name not in row and name in _WITHOUT_LEDGER
+    if (figures := row.get(f"own_{name}" if is_ours else name)) is None:
+        return ""
+    style = COLUMNS[name][1]
+    text = with_range(figures, style) if with_its_range else format(figures[0], style)
+    return text + " of ours" * is_ours

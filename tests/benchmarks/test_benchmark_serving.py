@@ -45,7 +45,7 @@ def test_an_interrupted_run_keeps_its_rounds_and_leaves_no_server(tmp_path):
     assert measured.keys() == {"cc-aware", "cc-aware again"}
     assert measured["cc-aware"]["tokens_per_s"] > 0 < measured["cc-aware"]["own_downloads_per_step"]
     assert "did not start" in run["failures"]["stock@h200"] and "stock@h200 FAILED" in printed
-    assert "| smoke, c=2 | cc-aware |" in printed
+    assert "| smoke, 2 at once | cc-aware |" in printed
     assert output.with_suffix(".png").stat().st_size > 0
 
 

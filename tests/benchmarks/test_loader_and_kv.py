@@ -96,7 +96,8 @@ def test_the_loaders_table_shows_ranges_and_hides_no_failure():
     body = {"loads": loads, "summary": loader.summarize(loads), "starts": starts}
     table = loader_report.table(RUN | body | {"not_installed": ["runai_streamer"]})
     assert "On a GPU; emulated" in table
-    assert "| 30 | warm | stock | 3 | 11.00 (10.00 to 14.00) | 3.2 |" in table
+    assert "| Loader | 30 GiB cached, s |" in table
+    assert "| stock | 11.00 (10.00 to 14.00) |" in table
     for words in ("FAILED:** threads", "| pool | FAILED |", "Not installed: runai_streamer"):
         assert words in table
 
