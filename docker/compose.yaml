@@ -1,4 +1,4 @@
-# One server in a confidential VM. docs/docker.md explains each choice.
+# One server in a confidential VM. See docs/docker.md.
 #   MODEL_DIR=/models/llama VLLM_API_KEY=... docker compose -f docker/compose.yaml up --build
 name: vllm-cc
 
@@ -40,6 +40,7 @@ services:
       - /home/vllm:exec,uid=2000,gid=0,mode=0700
       - /tmp:exec,mode=1777
     shm_size: 16gb
+    # A core dump would hold prompts.
     ulimits:
       core: 0
 

@@ -1,4 +1,16 @@
-/* What `vllm-cc link status` reports. Each counter has one thread that writes it. */
+/* What `vllm-cc link status` reports. Each counter has one thread that writes it.
+ *
+ *   cells_lost            never came
+ *   cells_altered         had the wrong size or form, or failed authentication
+ *   cells_replayed        failed, with a number not above the newest: a replay, or over 63 late
+ *   cells_stale           belonged to no live session, as after a restart
+ *   cells_overflowed      came while the incoming ring was full
+ *   cells_from_strangers  came from no peer's endpoint
+ *   ticks_missed          were skipped after a long stall
+ *   packets_dropped       met a full outgoing ring, or a peer that was not connected
+ *   packets_refused       came in with addresses that the config does not allow
+ *   packets_unroutable    were to go out with such addresses
+ */
 #pragma once
 
 #include <stdatomic.h>

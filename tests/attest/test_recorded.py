@@ -1,4 +1,8 @@
-"""Evidence from real machines, which others published. docs/attestation.md lists it."""
+"""Evidence from real machines, which others published.
+
+ATTEST_EVIDENCE names a folder with tdx/ from Phala-Network/dcap-qvl, snp/ from google/go-sev-guest
+and nvidia/ from NVIDIA/attestation-sdk, whose files are named as below.
+"""
 
 import json
 import os

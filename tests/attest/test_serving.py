@@ -25,6 +25,7 @@ from vllm_cc.errors import CcError
 
 pytestmark = pytest.mark.heavy
 SMALL = ["--max-model-len", "128", "--served-model-name", "tiny"]
+# A Python 3.12 that has nearai-inference-sdk.
 NEAR_PYTHON = os.getenv("ATTEST_NEAR_PYTHON")
 
 

@@ -83,9 +83,10 @@ def test_vllm_does_not_import_what_the_table_leaves_out(folder):
 
 
 def test_the_manual_has_every_feature_with_its_outcome():
-    rows = (Path(__file__).parents[2] / "docs/doctor.md").read_text().replace("`", "")
-    for feature in FEATURES:
-        assert f"| {feature.name} | {feature.need} | {feature.outcome} |" in rows
+    page = (Path(__file__).parents[2] / "docs/doctor.md").read_text().replace("`", "").lower()
+    for outcome in Outcome:
+        listed = re.search(rf"^\| {outcome}[^|]*\| (.*) \|$", page, re.MULTILINE)[1].split("; ")
+        assert set(listed) == {f.name.lower() for f in FEATURES if f.outcome is outcome}
 
 
 def uses():

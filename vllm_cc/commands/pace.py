@@ -28,24 +28,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Durations look like 25ms, 2s or 10min; a bare number is seconds, but milliseconds for "
         "--tick. Sizes look like 1200, 64KiB or 16MB; MB is 1000^2 bytes, and MiB and M are "
-        "1024^2. SIGTERM drains, and SIGHUP reloads the certificate."
+        "1024^2. SIGTERM drains, and SIGHUP reloads the certificate. Requests take at most "
+        "--request-memory, plus 256KiB for each connection, plus one body in a child process."
     )
     parser.add_argument(
         "--upstream",
         required=True,
         type=_flag_type(parse_upstream),
         metavar="URL",
-        help="the server or proxy to forward to: http://HOST:PORT or unix:PATH",
+        help="the server or proxy to forward to: http://HOST:PORT, https://... or unix:PATH",
     )
     parser.add_argument(
         "--listen",
         required=True,
         type=_flag_type(parse_listen),
         metavar="HOST:PORT",
-        help="where clients connect",
+        help="where clients connect; PORT alone is loopback, and :PORT is every interface",
     )
     parser.add_argument(
-        "--tls-cert", type=Path, metavar="FILE", help="PEM chain, reloaded when it changes"
+        "--tls-cert",
+        type=Path,
+        metavar="FILE",
+        help="PEM chain, reloaded when it changes; without one, the pacer speaks plain HTTP",
     )
     parser.add_argument("--tls-key", type=Path, metavar="FILE", help="the certificate's PEM key")
     parser.add_argument(
@@ -92,7 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_size(limits, "--request-memory", KIB, 65536 * MIB, "for all large request bodies together")
     _add_size(limits, "--max-reply-size", KIB, 1024 * MIB, "largest unstreamed reply, or event")
     _add_size(limits, "--buffer-size", 16 * KIB, 1024 * MIB, "unsent text that pauses the upstream")
-    _add_number(limits, "--max-connections", "N", _parse_count, str, 1, 10**6, "open at once")
+    _add_number(limits, "--max-connections", "N", _parse_count, str, 1, 10**6, "open, even idle")
     _add_duration(limits, "--upstream-timeout", 0.01, _DAY, "give up on a silent upstream")
     _add_duration(limits, "--client-timeout", 0.1, _DAY, "give up on an idle or stalled client")
     _add_duration(limits, "--drain-timeout", 0, _DAY, "time for replies to end after SIGTERM")

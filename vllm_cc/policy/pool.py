@@ -98,7 +98,8 @@ def size_pool(weight_bytes: int, options: PoolOptions, around: Surroundings) -> 
 def _best_count(weight_bytes: int, profile: Profile, around: Surroundings) -> int:
     if not around.serialized:
         return 1
-    # The limit is for each GPU, and a third of it is left to other engines there.
+    # NVIDIA calls the limit system-wide, but its open driver counts secure channels for each
+    # GPU. A third of it is left to other engines there.
     allowed = profile.max_contexts * 2 // 3
     most = min(allowed, 1 + (around.free_bytes - _SPARE_BYTES) // _CONTEXT_BYTES)
 
