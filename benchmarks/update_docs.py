@@ -14,8 +14,10 @@ from benchmarks import (
 )
 from benchmarks.kv import report as kv_report
 from benchmarks.loader import report as loader_report
+from benchmarks.production import report as production_report
 from benchmarks.results_file import RESULTS_DIR, read_results
 from benchmarks.serving import report
+from benchmarks.validation import cells
 
 DOCS = Path(__file__).parents[1] / "docs"
 _BLOCK = re.compile(r"(<!-- results:([\w-]+) -->\n).*?(<!-- /results -->)", re.DOTALL)
@@ -60,6 +62,12 @@ BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "serving": ("serving", _serving()),
     "ablation": ("variants", _serving(keep=lambda r: _is_decode(r) and r["concurrency"] == 128)),
     "other-requests": ("variants", _serving(keep=lambda row: not _is_decode(row))),
+    "production-steady": ("production", production_report.steady_table),
+    "production-traffic": ("production", production_report.traffic_table),
+    "production-steps": ("production", production_report.steps_table),
+    "production-servers": ("production", production_report.servers_table),
+    "best-stock": ("production", production_report.best_stock_table),
+    "validation": ("validation", cells.table),
     "loader": ("loader", loader_report.table),
     "kv": ("kv", kv_report.table),
     "emulator": ("emulator", benchmark_emulator.table),

@@ -1,1 +1,1 @@
-"""Decode speed on the shapes that operators deploy."""
+"""Speed on the shapes that operators deploy."""

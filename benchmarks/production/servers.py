@@ -1,102 +1,160 @@
 """One shape's servers, and what is measured on them."""
 
-import json
+import re
+import sys
 from collections import Counter
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from benchmarks.production.load import Case, steady_rate, stream
+from benchmarks.production import traffic
+from benchmarks.production.arms import UNEMULATED, server_of
+from benchmarks.production.cases import MANY, POISSON, STEADY, Case, Request, script, shortened
+from benchmarks.production.deployments import DEPLOYMENTS
+from benchmarks.production.steady import steady_rate, stream
 from benchmarks.shapes import write_shape
 from vllm_cc.bridge.emulator.environment import PROFILE_VARIABLE, emulation
 from vllm_cc.bridge.emulator.ledger import read_ledger
+from vllm_cc.errors import CcError
+from vllm_cc.harness import step_times
 from vllm_cc.harness.arms import CC_AWARE, GOLD, Arm
-from vllm_cc.harness.client import SERVED_NAME
+from vllm_cc.harness.counts import rates, read_counts
 from vllm_cc.harness.server import VLLM_MODULE, Server, total
 from vllm_cc.policy.profile import Profile
 
-# The same server as CC_AWARE, while the emulator only counts.
-UNEMULATED = "cc-aware-unemulated"
-GOLD_AGAIN = "gold-again"
-
-
-def _mtp(drafts: int, accepted: float) -> list[str]:
-    """Dummy weights never agree with their drafts, so the acceptance is set."""
-    settings = {"method": "mtp", "num_speculative_tokens": drafts}
-    settings |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": accepted}
-    return ["--speculative-config", json.dumps(settings)]
-
-
-_HYBRID = [*_mtp(3, 2.8), "--gdn-prefill-backend", "triton"]
-_TEXT_MOSTLY = ["--limit-mm-per-prompt", '{"image": 1, "video": 0}', "--skip-mm-profiling"]
-# Each shape's flags, and the GiB of KV cache that 32 requests need.
-DEPLOYMENTS = {
-    "hybrid-moe": (_HYBRID, 8),
-    "mla-moe": (_mtp(1, 1.8), 1.5),
-    "sinks-moe": ([], 1.5),
-    "windowed-moe": (["--attention-backend", "TRITON_ATTN"], 5),
-    "hybrid-moe-vision": (_HYBRID + _TEXT_MOSTLY, 8),
-    "8b": ([], 3),
-}
 _STEPS_TO_COUNT, _MOST_COUNTING_RUNS = 100, 4
-_EVERYWHERE = f"--served-model-name {SERVED_NAME} --load-format dummy --max-model-len 1024"
-_SHARING = "--max-num-seqs 128 --gpu-memory-utilization 0.02"
+# We record a whole step for a number of requests once we have seen it three times.
+_STEPS_AT_EACH_SIZE = 5
+_FROM_THE_LOG = {
+    "kv_tokens": r"KV cache size: ([\d,]+) tokens",
+    "capture_s": r"Graph capturing finished in (\d+) secs",
+    "graphs_gib": r"Graph capturing finished in \d+ secs, took ([\d.]+) GiB",
+    "proof_s": r"replays passed their proof \(([\d.]+) s\)",
+}
 
 
 class Servers:
-    def __init__(
-        self, shape: str, profile: Profile, variants: list[str], folder: Path, stack: ExitStack
-    ) -> None:
-        flags, gib = DEPLOYMENTS[shape]
-        self.flags = [
-            *_EVERYWHERE.split(),
-            *flags,
-            "--kv-cache-memory-bytes",
-            str(int(gib * 2**30)),
-        ]
-        self.flags += _SHARING.split()
-        self._profile, self._ledger = profile, folder / f"{shape}.ledger"
-        self._emulation = stack.enter_context(emulation(profile, self._ledger))
-        self._serve = ["serve", str(write_shape(shape, folder)), *self.flags]
-        self._servers = {}
-        for kind in (GOLD, CC_AWARE, *variants):
-            self._servers[kind] = self._start(Arm(kind), folder / f"{shape}.{kind}.log")
-            stack.callback(self._servers[kind].stop)
-        self._servers |= {GOLD_AGAIN: self._servers[GOLD], UNEMULATED: self._servers[CC_AWARE]}
+    def __init__(self, shape: str, cases: Collection[Case], profile: Profile | None) -> None:
+        """With no profile nothing is emulated."""
+        self.shape, self._cases, self._profile = shape, cases, profile
+        self._deployment = DEPLOYMENTS[shape]
+        self.flags = self._deployment.serve_flags(cases)
+        self._servers: dict[str, Server] = {}
 
-    def _start(self, arm: Arm, log: Path) -> Server:
-        names = () if arm.kind == GOLD else ("LD_LIBRARY_PATH", PROFILE_VARIABLE)
-        environ = arm.environment() | {name: self._emulation.environment[name] for name in names}
-        return Server(
-            lambda listen: arm.command(VLLM_MODULE, [*self._serve, *listen], self._ledger),
-            environ,
-            log,
-        )
+    def start(self, kinds: Collection[str], folder: Path, stack: ExitStack) -> None:
+        self._ledger, emulated = folder / f"{self.shape}.ledger", {}
+        if self._profile:
+            self._emulation = stack.enter_context(emulation(self._profile, self._ledger))
+            names = "LD_LIBRARY_PATH", PROFILE_VARIABLE
+            emulated = {name: self._emulation.environment[name] for name in names}
+        stack.callback(self.stop)
+        serve = ["serve", str(write_shape(self.shape, folder)), *self.flags]
 
-    def warm_up(self, cases: list[Case], tokens: int, deadline: float) -> None:
-        for server in dict.fromkeys(self._servers.values()):
-            server.wait_until_healthy(deadline)
-            for case in cases:
-                list(stream(server.url, case, tokens // 8))
+        def start(arm: Arm) -> Server:
+            return Server(
+                lambda listen: arm.command(VLLM_MODULE, [*serve, *listen], self._ledger),
+                arm.environment() | ({} if arm.kind == GOLD else emulated),
+                folder / f"{self.shape}.{arm}.log",
+            )
 
-    def switches(self) -> str:
-        return (self._servers[CC_AWARE].plan(expected=True) or {})["switches"]
+        for kind in kinds:
+            self._servers[kind] = start(Arm(kind))
 
-    def rate(self, arm: str, case: Case, tokens: int) -> float:
-        self._emulation.switch_to(None if arm == UNEMULATED else self._profile)
-        return steady_rate(list(stream(self._servers[arm].url, case, tokens)))
+    def has(self, arm: str) -> bool:
+        return server_of(arm) in self._servers
+
+    def warm_up(self, tokens: int, deadline: float) -> bool:
+        """Whether every server is ready. Only the loss of gold or of ours ends the shape."""
+
+        def is_ready(kind: str) -> bool:
+            try:
+                self._warm_up(kind, tokens, deadline)
+            except (CcError, OSError) as error:
+                print(f"FAILED {self.shape}, {kind}: {error}", file=sys.stderr, flush=True)
+                self.stop(None if kind in (GOLD, CC_AWARE) else kind)
+                return False
+            return True
+
+        with ThreadPoolExecutor(max(1, len(self._servers))) as pool:
+            return all(list(pool.map(is_ready, list(self._servers))))
+
+    def ask_to_stop(self) -> None:
+        for server in list(self._servers.values()):
+            server.process.terminate()
+
+    def stop(self, only: str | None = None) -> None:
+        with ExitStack() as stack:
+            for kind in [only] if only else list(self._servers):
+                if server := self._servers.pop(kind, None):
+                    server.process.terminate()
+                    stack.callback(server.stop)
+
+    def facts(self, arm: str) -> dict[str, Any]:
+        server = self._servers[arm]
+        log, found = server.output(), dict[str, Any]()
+        for name, pattern in _FROM_THE_LOG.items():
+            if figures := re.findall(pattern, log):
+                found[name] = float(figures[-1].replace(",", ""))
+        if plan := server.plan(expected=Arm(arm).is_ours):
+            found["switches"] = plan["switches"]
+        return found | {"gpu_memory_mib": server.gpu_memory_mib()}
+
+    def run(
+        self, arm: str, case: Case, seed: int, tokens: int, per_second: float | None = None
+    ) -> dict[str, Any]:
+        """What is said of a step is over the whole run, its first prompts included."""
+        self._emulate(arm != UNEMULATED)
+        kind = server_of(arm)
+        server, profile = self._servers[kind], self._profile if kind != GOLD else None
+        counted = server, Arm(kind, profile.name if profile else None), self._ledger
+        before = read_counts(*counted)
+        with step_times.watching(server) as seconds:
+            if case in STEADY:
+                found = {"tokens_per_s": steady_rate(list(stream(server.url, case, tokens)))}
+            else:
+                shorter = self._deployment.shorter
+                lengths = shortened(script(case, seed), shorter, shorter)
+                found = traffic.measure(server.url, lengths, per_second)
+                _let_aborts_finish(server)
+        found |= rates(before, read_counts(*counted))
+        found |= step_times.per_step(seconds, found["steps"])
+        return {name: round(x, 3) if isinstance(x, float) else x for name, x in found.items()}
 
     def counts(self, case: Case, tokens: int) -> dict[str, float]:
         """A step's share of the ledger. A scrape is a step or two behind it, so we count many."""
-        self._emulation.switch_to(self._profile)
+        self._emulate(True)
         counted: Counter[str] = Counter()
-        for _ in range(_MOST_COUNTING_RUNS):
+        for _ in range(_MOST_COUNTING_RUNS if self._profile and self.has(CC_AWARE) else 0):
             if readings := self._read_while_all_decode(case, tokens):
                 counted.update({name: n - readings[0][name] for name, n in readings[-1].items()})
             if counted["steps"] >= _STEPS_TO_COUNT:
                 break
         steps, names = counted["steps"], ("launches", "uploads", "downloads")
         return {"steps": steps} | {name: counted[name] / steps for name in names} if steps else {}
+
+    def _emulate(self, is_on: bool) -> None:
+        if self._profile:
+            self._emulation.switch_to(self._profile if is_on else None)
+
+    def _warm_up(self, kind: str, tokens: int, deadline: float) -> None:
+        if (server := self._servers.get(kind)) is None:
+            raise CcError("it was stopped with the rest of its shape")
+        server.wait_until_healthy(deadline)
+        server.plan(expected=Arm(kind).is_ours)
+        shorter, most = self._deployment.shorter, 0
+        for case in dict.fromkeys(MANY if each == POISSON else each for each in self._cases):
+            if case in STEADY:
+                list(stream(server.url, case, tokens // 8))
+            else:
+                # Prompts at their full length, since Triton compiles for what it meets.
+                traffic.measure(server.url, shortened(script(case, -1), shorter, 8 * shorter))
+                most = max(most, case.requests)
+        # Every number of requests in turn, as a server that has run for a while has seen them.
+        apart = self._deployment.accepted * (_STEPS_AT_EACH_SIZE if Arm(kind).is_ours else 1)
+        outputs = [2 + round(n * apart / shorter) for n in range(min(most, MANY.requests) + 1)]
+        traffic.send_all(server.url, [Request(1 + 16 // shorter, n) for n in outputs[1:]])
 
     def _read_while_all_decode(self, case: Case, tokens: int) -> list[dict[str, float]]:
         server, readings = self._servers[CC_AWARE], []
@@ -121,3 +179,8 @@ class Servers:
             "uploads": ledger.uploads.count,
             "downloads": ledger.downloads.count,
         }
+
+
+def _let_aborts_finish(server: Server) -> None:
+    """The requests that were dropped are ahead of this one, and must not run into the next arm."""
+    traffic.send_all(server.url, [Request(prompt=16, output=2)])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_cc.errors import CcError
+from vllm_cc.harness.tunings import TUNINGS
 from vllm_cc.policy.settings import VARIABLES
 from vllm_cc.policy.switches import parse_variant
 
@@ -15,7 +16,7 @@ _STOCK_CC_SWITCH = {GOLD: None, UNAWARE: "0", STOCK: "1"}
 
 @dataclass(frozen=True)
 class Arm:
-    # One of the four names above, or a variant with + between its switches.
+    # One of the four names above, stock+TUNING+..., or a variant with + between its switches.
     kind: str
     # What the emulator is to emulate. None runs without it.
     profile: str | None = None
@@ -26,6 +27,8 @@ class Arm:
         arm = cls(kind.lower().replace("_", "-"), profile or None)
         if arm.kind == GOLD and arm.profile not in (None, "none"):
             raise CcError(f"arm {text}: gold is stock with no emulation")
+        if not set(arm.tunings) <= TUNINGS.keys():
+            raise CcError(f"arm {text}: stock can be followed by +{', +'.join(TUNINGS)}")
         if arm.is_ours and arm.kind != CC_AWARE:
             try:
                 parse_variant(arm.kind)
@@ -39,13 +42,23 @@ class Arm:
 
     @property
     def is_ours(self) -> bool:
-        return self.kind not in _STOCK_CC_SWITCH
+        return self.kind not in _STOCK_CC_SWITCH and not self.is_stock
+
+    @property
+    def is_stock(self) -> bool:
+        """Stock's CC path, tuned or not."""
+        return self.kind.partition("+")[0] == STOCK
+
+    @property
+    def tunings(self) -> list[str]:
+        return self.kind.split("+")[1:] if self.is_stock else []
 
     def command(self, module: str, arguments: list[str], ledger: Path) -> list[str]:
         """`python -m module arguments`, as this arm."""
         flags = ["--cc-aware", "--cc-mode", "on"] if self.is_ours else ["--no-cc-aware"]
         if self.is_ours and self.kind != CC_AWARE:
             flags += ["--cc-variant", self.kind]
+        flags += [TUNINGS[name] for name in self.tunings]
         return self.emulated([sys.executable, "-m", module, *arguments, *flags], ledger)
 
     def emulated(self, command: list[str], ledger: Path) -> list[str]:
@@ -60,6 +73,6 @@ class Arm:
     def environment(self) -> dict[str, str]:
         ours_to_set = {*VARIABLES.values(), "VLLM_CONFIDENTIAL_COMPUTE"}
         environ = {name: value for name, value in os.environ.items() if name not in ours_to_set}
-        if (switch := _STOCK_CC_SWITCH.get(self.kind)) is not None:
+        if (switch := _STOCK_CC_SWITCH.get(STOCK if self.is_stock else self.kind)) is not None:
             environ["VLLM_CONFIDENTIAL_COMPUTE"] = switch
         return environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}

@@ -8,28 +8,16 @@ import random
 import time
 import urllib.request
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from benchmarks.production.cases import SAMPLING, Case
 from vllm_cc.errors import CcError
 from vllm_cc.harness.client import SERVED_NAME
 
 PROMPT_TOKENS = 128
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_SAMPLING: dict[str, dict[str, float]] = {
-    "greedy": {"temperature": 0},
-    "random": {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
-}
-
-
-class Case(NamedTuple):
-    sampling: str
-    requests: int
-
-    def __str__(self) -> str:
-        return f"{self.sampling}:{self.requests}"
-
-
-CASES = (Case("greedy", 1), Case("greedy", 8), Case("greedy", 32), Case("random", 8))
+# A server that says nothing for this long has hung.
+PATIENCE_S = 180
 
 
 class Chunk(NamedTuple):
@@ -39,17 +27,26 @@ class Chunk(NamedTuple):
     is_last: bool
 
 
+def completion(prompts: list[int], tokens: int, sampling: str) -> dict[str, object]:
+    """A streamed request. Prompts of these lengths are new each time, so that none is cached."""
+    fresh = [random.choices(range(20, 2000), k=length) for length in prompts]
+    body = {"model": SERVED_NAME, "prompt": fresh, "max_tokens": tokens, "ignore_eos": True}
+    return body | {"stream": True, "return_token_ids": True, **SAMPLING[sampling]}
+
+
+def choices_in(line: bytes) -> list[dict[str, Any]]:
+    return json.loads(line[6:]).get("choices", []) if line[6:7] == b"{" else []
+
+
 def stream(url: str, case: Case, tokens: int) -> Iterator[Chunk]:
-    """One call with a prompt for each request. New prompts each time, so that none is cached."""
-    prompts = [random.choices(range(20, 2000), k=PROMPT_TOKENS) for _ in range(case.requests)]
-    body = {"model": SERVED_NAME, "prompt": prompts, "max_tokens": tokens, "ignore_eos": True}
-    body |= {"stream": True, "return_token_ids": True, **_SAMPLING[case.sampling]}
+    """One call with a prompt for each request."""
+    body = completion([PROMPT_TOKENS] * case.requests, tokens, case.kind)
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
     received = 0
-    with _NO_PROXY.open(request, timeout=300) as response:
+    with _NO_PROXY.open(request, timeout=PATIENCE_S) as response:
         for line in response:
-            for choice in json.loads(line[6:]).get("choices", []) if line[6:7] == b"{" else []:
+            for choice in choices_in(line):
                 received += (count := len(choice["token_ids"]))
                 yield Chunk(
                     time.perf_counter(), choice["index"], count, bool(choice["finish_reason"])

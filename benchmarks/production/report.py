@@ -1,0 +1,174 @@
+"""The production benchmark's tables."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from benchmarks.production.arms import GOLD_AGAIN, UNEMULATED
+from benchmarks.production.cases import CASES, POISSON, POISSON_LOAD, STEADY, TRAFFIC, Case
+from benchmarks.production.deployments import DEPLOYMENTS
+from benchmarks.production.summary import COUNTED, WAITS, Measured, best_stock, p99, ratio, typical
+from benchmarks.tables import grid, with_range
+from vllm_cc.harness.arms import CC_AWARE, GOLD, STOCK
+
+Document = dict[str, Any]
+Column = Callable[[Measured], str]
+_WITHIN_ROUNDS = "A ratio is the median and range within rounds."
+
+
+def _number(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
+
+
+def _ratio(measured: Measured, arm: str, base: str | None) -> str:
+    return with_range(found, ".2f") if (found := ratio(measured, arm, base)) else ""
+
+
+def _over(base: str) -> Column:
+    return lambda measured: _ratio(measured, CC_AWARE, base)
+
+
+def _typical(arm: str, name: str, style: str) -> Column:
+    return lambda measured: _number(typical(measured, arm, name), style)
+
+
+def _steady_count(name: str) -> Column:
+    return lambda measured: _number(measured.get("per_step", {}).get(name), ".2f")
+
+
+def _waits(name: str) -> Column:
+    def cell(measured: Measured) -> str:
+        arms = [arm for arm in (CC_AWARE, GOLD) if arm in measured["rounds"][0]]
+        return " / ".join(f"{p99(measured, arm, name):,.0f}" for arm in arms)
+
+    return cell
+
+
+_SPEEDS: dict[str, Column] = {
+    "Gold, tokens/s": _typical(GOLD, "tokens_per_s", ",.0f"),
+    "Ours over gold": _over(GOLD),
+    "Ours over stock": _over(STOCK),
+    "Ours over best stock": lambda measured: _ratio(measured, CC_AWARE, best_stock(measured)),
+    "Ours over ours unemulated": _over(UNEMULATED),
+    "Gold over itself": lambda measured: _ratio(measured, GOLD_AGAIN, GOLD),
+}
+
+
+def steady_table(document: Document) -> str:
+    columns = _SPEEDS | {f"Our {name} a step": _steady_count(name) for name in COUNTED}
+    rows = [
+        _where(shape, case) | {title: cell(measured) for title, cell in columns.items()}
+        for shape, case, measured in _cases(document, STEADY)
+    ]
+    return _section(document, _WITHIN_ROUNDS, ("steady",), rows, STEADY)
+
+
+def traffic_table(document: Document) -> str:
+    titles = [f"p99 first token {who}, ms: ours / gold" for who in ("at the start", "later")]
+    columns = _SPEEDS | dict(zip(titles, map(_waits, WAITS), strict=True))
+    columns |= {f"Our {n} a step": _typical(CC_AWARE, f"{n}_per_step", ".1f") for n in COUNTED[:2]}
+    rows = [
+        _where(shape, case)
+        | {title: cell(measured) for title, cell in columns.items()}
+        | (dict.fromkeys(_SPEEDS, "") if case == POISSON else {})
+        for shape, case, measured in _cases(document, TRAFFIC)
+    ]
+    caption = f"{_WITHIN_ROUNDS} A p99 is over the requests of all rounds."
+    return _section(document, caption, ("traffic", "ttft"), rows, TRAFFIC)
+
+
+def steps_table(document: Document) -> str:
+    columns = {
+        "Tokens/s": ("tokens_per_s", ",.0f"),
+        "Step, ms": ("step_ms", ".1f"),
+        "GPU busy, ms": ("gpu_ms", ".1f"),
+        "Engine's CPU, ms": ("engine_ms", ".1f"),
+        "API server's CPU, ms": ("frontend_ms", ".1f"),
+        "Launches": ("launches_per_step", ".1f"),
+    }
+    return _grid(
+        _where(shape, case)
+        | {"Arm": f"`{arm}`"}
+        | {title: _typical(arm, *how)(measured) for title, how in columns.items()}
+        for shape, case, measured in _cases(document, CASES.values())
+        for arm in measured["rounds"][0]
+        if arm != GOLD_AGAIN
+    )
+
+
+def servers_table(document: Document) -> str:
+    columns = {
+        "KV cache, tokens": ("kv_tokens", ",.0f"),
+        "Capture, s": ("capture_s", ".0f"),
+        "Our proof, s": ("proof_s", ".1f"),
+        "vLLM's graphs, GiB": ("graphs_gib", ".2f"),
+        "All GPU memory, MiB": ("gpu_memory_mib", ",.0f"),
+    }
+    latest = {
+        (shape, arm): facts
+        for shape, _, measured in _cases(document, CASES.values())
+        for arm, facts in measured["servers"].items()
+    }
+    table = _grid(
+        {"Shape": f"`{shape}`", "Arm": f"`{arm}`"}
+        | {title: _number(facts.get(name), style) for title, (name, style) in columns.items()}
+        for (shape, arm), facts in latest.items()
+    )
+    return f"The servers started together, and a flag gave each arm the same KV cache.\n\n{table}"
+
+
+def best_stock_table(document: Document) -> str:
+    return _grid(
+        _where(shape, case)
+        | {
+            "Best stock": f"`{best['arm']}`",
+            "Over stock": _ratio(measured, best["arm"], STOCK),
+            "Tried": ", ".join(f"`{arm}`" for arm in best["among"]),
+        }
+        for shape, case, measured in _cases(document, CASES.values())
+        if (best := measured.get("best_stock"))
+    )
+
+
+def _section(
+    document: Document,
+    caption: str,
+    prefixes: tuple[str, ...],
+    rows: list[dict[str, str]],
+    cases: Iterable[Case],
+) -> str:
+    if not rows:
+        return ""
+    emulation = f"emulated, by `{', '.join(document['profiles'])}`" if document["profiles"] else ""
+    covers = {name: text for name, text in document["covers"].items() if name.startswith(prefixes)}
+    headlines = _grid(
+        {"Headline": f"`{name}`", "Worst case": f"{document['headline'][name]:g}", "Of": text}
+        for name, text in covers.items()
+    )
+    commands = dict.fromkeys(measured["command"] for _, _, measured in _cases(document, cases))
+    parts = [
+        f"On {document['hardware']['gpu']}; {emulation or 'no emulation'}. {caption}",
+        headlines,
+        _grid(rows),
+        "\n".join(["```sh", *commands, "```"]),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _grid(rows: Iterable[dict[str, str]]) -> str:
+    """Without the columns that are empty."""
+    listed = list(rows)
+    header = [title for title in next(iter(listed), {}) if any(row[title] for row in listed)]
+    return grid(header, [[row[title] for title in header] for row in listed]) if listed else ""
+
+
+def _where(shape: str, case: Case) -> dict[str, str]:
+    poisson = f"Poisson, {POISSON_LOAD:.0%} of gold's capacity"
+    requests = poisson if case == POISSON else f"{case.requests}, {case.kind}"
+    return {"Shape": f"`{shape}`", "Requests": requests}
+
+
+def _cases(document: Document, cases: Iterable[Case]) -> Iterator[tuple[str, Case, Measured]]:
+    for shape in DEPLOYMENTS:
+        for case in cases:
+            if measured := document["shapes"].get(shape, {}).get(str(case)):
+                yield shape, case, measured
