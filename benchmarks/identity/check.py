@@ -48,6 +48,7 @@ class Replay(Child):
         module: str = _REPLAY_MODULE,
         compilation: dict[str, Any] | None = None,
         variables: dict[str, str] | None = None,
+        more_flags: Sequence[str] = (),
     ) -> None:
         self._answers = Path(f"{stem}.json")
         ledger = Path(f"{stem}.ledger")
@@ -69,6 +70,7 @@ class Replay(Child):
             environ["VLLM_BATCH_INVARIANT"] = str(int(SCENARIOS[scenario].batch_invariant))
         arguments = [str(word) for pair in flags.items() for word in pair]
         arguments += [flag.replace("{model}", str(model)) for flag in SCENARIOS[scenario].flags]
+        arguments += more_flags
         root, self._followers = Path(__file__).parents[2], []
         if SCENARIOS[scenario].ranks > 1:
             arguments += _sharing_one_gpu(SCENARIOS[scenario].ranks)

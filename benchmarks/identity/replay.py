@@ -112,7 +112,7 @@ def _counts(engine: Any, ledger: Path | None) -> Counter[str]:
     if report := _plan_report(engine):
         counts.update({f"own_{way}s": report[way]["count"] for way in ("upload", "download")})
         counts["own_steps"] = report["steps"]
-        counts["replayed_steps"] = report.get("replayed_steps", 0)
+        counts.update({name: report[name] for name in ("replayed_steps", "whole_mixed_steps")})
     if ledger is not None:
         read = read_ledger(ledger)
         counts.update(uploads=read.uploads.count, downloads=read.downloads.count)
@@ -124,15 +124,22 @@ def _counts(engine: Any, ledger: Path | None) -> Counter[str]:
 
 
 def _watch_graphs(worker: Any, counts: Counter[str]) -> None:
-    """Counts the steps that replay a graph larger than any of vLLM's own."""
-    manager = worker.model_runner.cudagraph_manager
-    run, largest = manager.run_fullgraph, manager.compilation_config.max_cudagraph_capture_size
+    """Counts the steps that take a graph larger than any of vLLM's own."""
+    runner = worker.model_runner
+    prepare, largest = runner.prepare_inputs, runner.compilation_config.max_cudagraph_capture_size
 
-    def watched(graph: Any) -> Any:
-        counts["wide_steps"] += graph.num_tokens > largest
-        return run(graph)
+    def watched(step: Any, batch: Any, graph: Any, *rest: Any) -> Any:
+        counts["wide_steps"] += graph.cg_mode.name != "NONE" and graph.num_tokens > largest
+        return prepare(step, batch, graph, *rest)
 
-    manager.run_fullgraph = watched
+    runner.prepare_inputs = watched
+
+
+def _allow_invariant_gdn() -> None:
+    """GDN rounds by how a prompt is cut into steps. Here both sides take the same steps."""
+    from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
+
+    GDNAttentionBackend.supports_batch_invariance = classmethod(lambda backend: True)
 
 
 def _plan_report(engine: Any) -> dict[str, Any] | None:
@@ -162,6 +169,8 @@ def main() -> None:
     scenario = SCENARIOS[args.scenario]
     if scenario.default_cache:
         _overlook_other_processes()
+    if "hybrid" in scenario.shape:
+        _allow_invariant_gdn()
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(args))
 
     before, watched = _counts(engine, args.ledger), Counter[str]()

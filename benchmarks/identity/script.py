@@ -43,32 +43,39 @@ class Scenario:
 
 _DRAFT = '{"method": "draft_model", "model": "{model}", "num_speculative_tokens": 3}'
 _MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}')
-_HYBRID = (*_MTP, "--gdn-prefill-backend", "triton")
+_GDN = ("--gdn-prefill-backend", "triton")
+_HYBRID = _MTP + _GDN
+_TRITON = ("--attention-backend", "TRITON_ATTN")
+# With more rows and drafts, vLLM's own graphs would hold every step.
+_FEW_ROWS = ("--max-num-seqs", "8")
 _ONE_IMAGE = ("--limit-mm-per-prompt", '{"image": 1, "video": 0}', "--skip-mm-profiling")
 _steady = functools.partial(Scenario, steady=True, rare_options=False)
+_wide = functools.partial(_steady, default_graph_sizes=True)
+_tiled = functools.partial(_wide, sampled=False, batch_invariant=False)
 SCENARIOS = {
     "steady": _steady(),
     "steady-speculative": _steady(flags=("--speculative-config", _DRAFT), extra_blocks=-56),
-    # vLLM has no batch-invariant GDN.
-    "hybrid-moe": _steady("tiny-hybrid-moe", _HYBRID, batch_invariant=False, extra_blocks=-40),
+    "hybrid-moe": _steady("tiny-hybrid-moe", _HYBRID, extra_blocks=-40),
     "hybrid-moe-vision": _steady(
         "tiny-hybrid-moe-vision",
         _HYBRID + _ONE_IMAGE,
-        batch_invariant=False,
         extra_blocks=-40,
         images=40,
     ),
     "mla-moe": _steady("tiny-mla-moe", _MTP, extra_blocks=-56),
     "sinks-moe": _steady("tiny-sinks-moe", extra_blocks=10),
-    "windowed-moe": _steady(
-        "tiny-windowed-moe", ("--attention-backend", "TRITON_ATTN"), extra_blocks=10
-    ),
+    "windowed-moe": _steady("tiny-windowed-moe", _TRITON, extra_blocks=10),
     "two-ranks": _steady("tiny-mla-moe", _MTP, extra_blocks=-56, ranks=2),
     "two-ranks-dense": _steady(extra_blocks=-56, ranks=2),
     "default-cache": _steady(default_cache=True),
-    "default-cache-hybrid": _steady(
-        "tiny-hybrid-moe", _HYBRID, batch_invariant=False, default_cache=True
-    ),
+    "default-cache-hybrid": _steady("tiny-hybrid-moe", _HYBRID, default_cache=True),
+    "two-ranks-hybrid": _tiled("tiny-hybrid-moe", _HYBRID + _FEW_ROWS, ranks=2),
+    "wide-hybrid": _wide("tiny-hybrid-moe", _HYBRID + _FEW_ROWS, extra_blocks=-72),
+    "wide-mla": _wide("tiny-mla-moe", _MTP + _FEW_ROWS, extra_blocks=-56),
+    "wide-windowed": _wide("tiny-windowed-moe", _TRITON, extra_blocks=10),
+    "tiled-hybrid": _tiled("tiny-hybrid-moe", _HYBRID + _FEW_ROWS),
+    "tiled-mla": _tiled("tiny-mla-moe", _MTP + _FEW_ROWS),
+    "hybrid-without-drafts": _wide("tiny-hybrid-moe", _GDN, sampled=False, extra_blocks=-72),
     "mixed": Scenario(),
     "offload": Scenario(flags=("--kv-offloading-size", "0.25")),
     "greedy": Scenario(sampled=False),
@@ -89,8 +96,7 @@ SCENARIOS = {
     "wide": Scenario(default_graph_sizes=True),
     "tiled-wide": Scenario(sampled=False, batch_invariant=False, default_graph_sizes=True),
     "wide-speculative": Scenario(
-        # With more rows, vLLM's own graphs would hold every step.
-        flags=("--speculative-config", _DRAFT, "--max-num-seqs", "8"),
+        flags=("--speculative-config", _DRAFT, *_FEW_ROWS),
         rare_options=False,
         default_graph_sizes=True,
     ),

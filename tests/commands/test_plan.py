@@ -26,15 +26,17 @@ MODELS = {
 }
 # The rows mixed-graphs, wide-graphs, whole-steps and one-downloader. None where there is no row.
 SPEED_ROWS = {
-    "hybrid with MTP": ["off", "off", ON_THE_GPU, None],
+    "hybrid with MTP": ["off", ON_THE_GPU, ON_THE_GPU, None],
     "gpt-oss": [ON_THE_GPU, ON_THE_GPU, ON_THE_GPU, None],
     "Gemma 4": [ON_THE_GPU, ON_THE_GPU, ON_THE_GPU, None],
-    "MLA at 4": ["off", "off", ON_THE_GPU, "on"],
-    "MLA at 8": ["off", "off", ON_THE_GPU, "on"],
+    "MLA at 4": [ON_THE_GPU, ON_THE_GPU, ON_THE_GPU, "on"],
+    "MLA at 8": [ON_THE_GPU, ON_THE_GPU, ON_THE_GPU, "on"],
+    "Triton's GDN": [ON_THE_GPU, ON_THE_GPU, ON_THE_GPU, None],
     "slow": [None, None, "off", None],
-    "KV offload": ["off", "off", ON_THE_GPU, "off"],
+    "KV offload": [ON_THE_GPU, ON_THE_GPU, ON_THE_GPU, "off"],
 }
 OTHERS = {
+    "Triton's GDN": ["hybrid-moe", *MTP, "--gdn-prefill-backend", "triton"],
     "KV offload": ["mla-moe", "-tp", "2", "--kv-offloading-size", "1"],
     "offloaded": ["mla-moe", "-tp", "4", "-pp", "2", "--offload-group-size", "2"],
     "odd heads": ["mla-moe", "-tp", "8"],
@@ -110,7 +112,7 @@ def test_the_rows_that_the_workers_add_are_foreseen(plans, case):
     rows, settings = values(plans[case]), ("mixed-graphs", "wide-graphs", "whole-steps")
     expected = SPEED_ROWS[case]
     if plans[case]["host"] != "8xH200" and expected[0] == ON_THE_GPU:
-        expected = ["off", "off", *expected[2:]]  # Only Hopper has FlashAttention 3.
+        expected = ["off", *expected[1:]]  # Blackwell's default attention is FlashInfer.
     assert [rows.get(name) for name in (*settings, "one-downloader")] == expected
     assert len(rows) == len(plans[case]["decisions"])
 

@@ -24,10 +24,11 @@ def config(config_for):
     return config
 
 
-def rows_of(config, switches=DEFAULT, is_flash_attention_3=True):
+def rows_of(config, switches=DEFAULT, obstacle=None):
+    from vllm_cc.engine.graphs.attention import Attention
     from vllm_cc.engine.graphs.eligibility import Loaded, predict
 
-    loaded = Loaded(config.compilation_config.cudagraph_mode, is_flash_attention_3, {})
+    loaded = Loaded(config.compilation_config.cudagraph_mode, Attention(obstacle))
     return {row.setting: row for row in predict(config, switches, loaded)}
 
 
@@ -43,7 +44,7 @@ def off_in(rows):
         ("kv_transfer_config", SimpleNamespace(kv_connector="Nixl"), ALL, "this KV connector"),
         ("cache_config.kv_sharing_fast_prefill", True, "mixed-graphs wide-graphs", "fast prefill"),
         ("parallel_config.enable_eplb", True, "whole-steps", "load balancing"),
-        ("kernel_config.monokernel", True, "whole-steps", "specialized"),
+        ("kernel_config.monokernel", True, ALL, "specialized"),
         ("model_config.logits_processors", ["x:Y"], "whole-steps", "logits processor"),
         ("lora_config", object(), "whole-steps", "LoRA"),
         ("scheduler_config.max_num_batched_tokens", 512, "wide-graphs", "no wider sizes"),
@@ -72,13 +73,13 @@ def test_a_row_names_the_flag_to_drop_and_each_such_flag_exists(config, parser):
     assert set(_FLAGS.values()) - flags_of(parser) == set()
 
 
-def test_whole_steps_need_no_particular_attention(config):
-    assert off_in(rows_of(config, is_flash_attention_3=False)) == "mixed-graphs wide-graphs"
+def test_only_whole_mixed_graphs_need_a_particular_attention(config):
+    rows = rows_of(config, obstacle="it plans on the host")
+    assert off_in(rows) == "mixed-graphs" and rows["wide-graphs"].reason.endswith("in pieces")
 
 
 def test_a_switch_is_off_without_those_that_it_stands_on(config):
-    rows = rows_of(config, DEFAULT - {Switch.MIXED_GRAPHS, Switch.DRAIN})
-    assert [row.reason for row in rows.values()] == ["it needs mixed-graphs", "it needs v10c"]
+    assert rows_of(config, DEFAULT - {Switch.DRAIN})["whole-steps"].reason == "it needs v10c"
 
 
 def test_a_setting_that_vllm_has_renamed_turns_our_graphs_off(config, monkeypatch):

@@ -1,58 +1,260 @@
-"""When mixed batches may be captured whole. The graphs themselves need tests/identity's GPU."""
+"""Which mixed graphs an engine captures, and which a step takes. Replays need tests/identity."""
 
+import random
 from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from tests.conftest import has_gpu
+from vllm_cc.engine.runner import RunnerHooks, running
+from vllm_cc.policy.switches import Switch
 
 pytestmark = [
     pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview"),
     pytest.mark.usefixtures("vllm_loaded"),
 ]
+BOTH = "mixed-graphs wide-graphs"
 
 
-def model_with(*backends, version=3):
-    layers = torch.nn.ModuleList(torch.nn.Identity() for _ in backends)
-    for layer, backend in zip(layers, backends, strict=True):
-        layer.get_attn_backend = lambda backend=backend: backend
-        layer.impl = SimpleNamespace(vllm_flash_attn_version=version)
-    return layers
+def group_of(backend):
+    """Builders' constructors need a GPU."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    # On a CPU, vLLM leaves these out, and FLASH_ATTN_MLA can't be imported.
+    kernels = dict.fromkeys(("flash_attn_varlen_func", "get_scheduler_metadata"))
+    with mock.patch.multiple("vllm.v1.attention.backends.fa_utils", create=True, **kernels):
+        backend = AttentionBackendEnum[backend].get_class() if isinstance(backend, str) else backend
+    builder = object.__new__(backend.get_builder_cls())
+    return SimpleNamespace(backend=backend, metadata_builders=[builder], kv_cache_spec=None)
 
 
-def test_only_flash_attention_itself_qualifies_and_no_subclass_of_it():
-    from vllm.v1.attention.backend import subclass_attention_backend
-    from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend as Plain
+class Engine:
+    """vLLM's own graph manager under our choice, with graphs that are only names."""
 
-    from vllm_cc.engine.graphs.mixed import is_all_flash_attention_3
+    def __init__(self, config, switches, groups, mode, is_target=True, images=None):
+        from vllm.config import CUDAGraphMode
+        from vllm.v1.worker.gpu import cudagraph_utils as graphs
+        from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-    chunked = subclass_attention_backend("ChunkedLocal_", Plain, Plain.get_builder_cls())
-    assert chunked.get_name() == Plain.get_name()
-    assert is_all_flash_attention_3(model_with(Plain, Plain))
-    assert not is_all_flash_attention_3(model_with(Plain, chunked))
-    assert not is_all_flash_attention_3(model_with(Plain, version=2))
-    assert not is_all_flash_attention_3(model_with())
+        from vllm_cc.engine.graphs.choice import GraphChoice
+
+        self.hooks = RunnerHooks(SimpleNamespace(switches=map(Switch, switches.split())), config)
+        self.runner = SimpleNamespace(
+            vllm_config=config,
+            model_config=config.model_config,
+            model_state=object.__new__(DefaultModelState),
+            attn_groups=[groups],
+            encoder_cache=images and SimpleNamespace(mm_features=images),
+            gather_batch_req_state=lambda batch: (batch, None),
+            prepare_inputs=lambda *args: SimpleNamespace(max_query_len=None),
+            capture_model=self.capture,
+            maybe_setup_dummy_loras=lambda config: torch.no_grad(),
+            lora_config=None,
+        )
+        self.hooks.bind(self.runner)
+        self.choice, self.captures = self.hooks.add(GraphChoice(self.hooks)), []
+        kind = graphs.ModelCudaGraphManager if is_target else graphs.CudaGraphManager
+        rows = {1: config.scheduler_config.max_num_seqs}
+        with running(self.hooks):
+            self.manager = kind(config, torch.device("cpu"), CUDAGraphMode[mode], rows)
+
+    def capture(self, profile_only):
+        def run(prepare):
+            for graph in self.wanted():
+                prepare(graph)
+                self.captures.append(graph)
+                self.manager.graphs |= {graph: None} if graph.cg_mode.name == "FULL" else {}
+            self.manager._graphs_captured = True
+
+        self.choice.capture(run, lambda graph: self.forward)
+
+    def forward(self, mode):
+        pass
+
+    def wanted(self):
+        return [graph for each in self.manager._capture_descs.values() for graph in each]
+
+    def sizes(self, mode):
+        mixed = (graph for graph in self.wanted() if graph.uniform_token_count is None)
+        return sorted(graph.num_tokens for graph in mixed if graph.cg_mode.name == mode)
+
+    def step(self, *prompts, decodes=0):
+        prefills = np.arange(decodes + len(prompts)) >= decodes
+        names = [f"r{n}" for n in range(len(prefills))]
+        self.runner.gather_batch_req_state(
+            SimpleNamespace(req_ids=names, is_prefilling_np=prefills)
+        )
+        with running(self.hooks):
+            graph = self.manager.dispatch(
+                len(names), decodes + sum(prompts), None if prompts else 1, 0
+            )
+        return graph.cg_mode.name, graph.num_tokens
+
+
+@pytest.fixture
+def engine(config_for, monkeypatch):
+    from vllm.v1.attention.backend import AttentionCGSupport
+    from vllm.v1.worker.gpu import cudagraph_utils as graphs
+
+    from vllm_cc.engine.graphs import choice
+    from vllm_cc.engine.proving import ranks
+
+    one_stage = SimpleNamespace(is_first_rank=True, is_last_rank=True)
+    monkeypatch.setattr(graphs, "get_pp_group", lambda: one_stage)
+    monkeypatch.setattr(graphs, "current_platform", SimpleNamespace(get_global_graph_pool=list))
+    monkeypatch.setattr(ranks, "get_tp_group", lambda: SimpleNamespace(world_size=1))
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", int)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
+    monkeypatch.setattr(choice, "disprove", lambda *args: None)
+    flash = group_of("FLASH_ATTN").backend.get_builder_cls()
+    monkeypatch.setattr(flash, "_cudagraph_support", AttentionCGSupport.ALWAYS)  # As on Hopper.
+
+    def make(switches=BOTH, backend="FLASH_ATTN", mode="FULL_AND_PIECEWISE", **more):
+        rows, largest = more.pop("rows", 256), more.pop("largest", 512)
+        config = config_for("--max-num-seqs", str(rows), "--max-num-batched-tokens", "8192")
+        hidden_size, compilation = more.pop("hidden_size", 4096), config.compilation_config
+        monkeypatch.setattr(type(config.model_config), "get_hidden_size", lambda _: hidden_size)
+        compilation.prefill_cudagraph_capture_token_sizes = own = list(range(8, largest + 1, 8))
+        compilation.decode_cudagraph_capture_request_sizes = [1, 8]
+        compilation.max_cudagraph_capture_size = largest
+        made = Engine(config, switches, [group_of(backend)], mode, **more)
+        assert compilation.prefill_cudagraph_capture_token_sizes == own
+        assert (made.manager.max_num_reqs, made.manager.cudagraph_mode.name) == (rows, mode)
+        return made
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("settings", "whole", "pieces"),
+    [
+        ({}, 1024, 0),
+        ({"switches": "mixed-graphs"}, 512, 0),
+        ({"switches": ""}, 0, 512),
+        ({"is_target": False}, 0, 512),
+        ({"mode": "PIECEWISE"}, 0, 512),
+        ({"hidden_size": 2000}, 2048, 0),
+        ({"hidden_size": 512, "backend": "TRITON_ATTN"}, 4096, 0),
+        ({"hidden_size": 512, "backend": "FLASH_ATTN_MLA"}, 512, 4096),
+        ({"backend": "FLEX_ATTENTION"}, 512, 1024),
+        ({"backend": "TRITON_MLA"}, 0, 1024),
+    ],
+)
+def test_each_attention_gets_whole_graphs_as_far_as_it_can_and_then_pieces(
+    engine, settings, whole, pieces
+):
+    made = engine(**settings)
+    assert [max(made.sizes(mode), default=0) for mode in ("FULL", "PIECEWISE")] == [whole, pieces]
+    assert not set(made.sizes("FULL")) & set(made.sizes("PIECEWISE"))
+    assert len(made.wanted()) <= 2 + 64 + 16
+
+
+def test_a_back_end_that_splits_prompts_off_is_not_believed_when_it_declares_always(engine):
+    from vllm.v1.attention.backend import AttentionCGSupport, subclass_attention_backend
+
+    base = group_of("TRITON_MLA").backend
+    eager = type("Eager", (base.get_builder_cls(),), {})
+    eager.get_cudagraph_support = lambda *args: AttentionCGSupport.ALWAYS
+    made = engine(backend=subclass_attention_backend("Eager", base, eager))
+    assert made.sizes("FULL") == [] and made.hooks.fallbacks == set()
+    assert "plans a mixed step on the host" in made.hooks.decisions[0].reason
+
+
+@pytest.mark.parametrize("switches", ["mixed-graphs", BOTH])
+@pytest.mark.parametrize(("rows", "most"), [(900, 900), (993, 992), (1024, 992)])
+def test_no_mixed_graph_has_more_rows_than_flash_attention_plans_in_one_block(
+    engine, switches, rows, most
+):
+    """With gpt-oss, vLLM's own sizes reach 1,024."""
+    made = engine(switches, largest=1024, rows=rows)
+    assert max(graph.num_reqs for graph in made.choice.graphs.whole) == most
+    made.runner.capture_model()
+    assert made.step(5, decodes=most - 1)[0] == "FULL" and made.step(5, decodes=most)[0] == "NONE"
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTN", "FLASH_ATTN_MLA", "TRITON_MLA"])
+def test_a_step_takes_the_smallest_graph_that_holds_it_and_little_padding(engine, backend):
+    made, rng = engine(backend=backend, hidden_size=512), random.Random(0)
+    assert made.step(100) == ("NONE", 100)
+    made.runner.capture_model()
+    graphs = sorted((n, mode) for mode in ("FULL", "PIECEWISE") for n in made.sizes(mode))
+    for tokens in (round(5000 ** rng.random()) for _ in range(300)):
+        size, mode = next(((n, mode) for n, mode in graphs if n >= tokens), (tokens, "NONE"))
+        assert made.step(tokens) == (mode, size) and size <= 16 + 1.17 * tokens
+    assert made.step(decodes=5) == ("FULL", 8)
+    with made.choice.graphs.padding_to(10**9):
+        assert made.step(100) == ("NONE", 100) and made.step(decodes=5) == ("FULL", 8)
+
+
+def test_a_prompt_with_an_image_takes_one_of_stocks_graphs(engine):
+    made = engine(images={"r0": ["an image"], "r1": []})
+    made.runner.capture_model()
+    assert made.step(200) == ("PIECEWISE", 256) and made.step(600) == ("NONE", 600)
+    assert made.step(199, decodes=1) == ("FULL", 200)
+
+
+@pytest.mark.parametrize("failing", ["proof", "capture"])
+@pytest.mark.parametrize(("failures", "whole", "pieces"), [(1, 512, 0), (2, 0, 512)])
+def test_a_failure_gives_up_wide_graphs_and_then_mixed_ones_and_says_why(
+    engine, monkeypatch, failing, failures, whole, pieces
+):
+    from vllm_cc.engine.graphs import choice
+
+    made, left = engine(hidden_size=512), [RuntimeError("it waits\nfor long")] * failures
+
+    def fail(*args):
+        if left:
+            raise left.pop()
+
+    monkeypatch.setattr(*((choice, "disprove") if failing == "proof" else (made, "forward")), fail)
+    made.runner.capture_model()
+    assert [max(made.sizes(mode), default=0) for mode in ("FULL", "PIECEWISE")] == [whole, pieces]
+    assert len(made.captures) == len(set(made.captures)) and {*made.wanted()} <= {*made.captures}
+    assert set(made.manager.graphs) <= set(made.wanted())
+    assert made.step(99) == ("FULL" if whole else "PIECEWISE", 104) and made.step(600)[0] == "NONE"
+    off = {row.setting: row.reason for row in made.hooks.decisions if row.value == "off"}
+    assert set(off) == made.hooks.fallbacks == set(BOTH.split()[2 - failures :])
+    assert off["wide-graphs"] == "a trial failed with RuntimeError: it waits"
+
+
+def test_the_proof_allows_rounding_and_one_rerouted_token_but_no_stale_input():
+    from vllm_cc.engine.graphs.proof import judge
+
+    states = torch.randn(9, 256, generator=torch.Generator().manual_seed(0))
+
+    def off_by(share):
+        return {"a prompt": states + share * states.roll(1, 1)}
+
+    rerouted = {"a prompt": torch.cat([-states[:1], states[1:]])}
+    for noise, actual in ((0, off_by(0.02)), (0.04, off_by(0.1)), (0, rerouted)):
+        assert judge(off_by(0), off_by(noise), actual) is None
+    broken = {"a prompt": states * torch.nan}
+    for noise, actual in ((0, off_by(0.05)), (0.04, off_by(0.2)), (0.9, off_by(0.9)), (0, broken)):
+        assert "in a prompt" in judge(off_by(0), off_by(noise), actual)
 
 
 @pytest.mark.parametrize(
     ("method", "varies", "adapts", "qualifies"),
     [
         ("draft_model", False, False, True),
+        ("mtp", False, False, True),
         ("draft_model", True, False, False),
-        ("draft_model", False, True, False),
-        ("eagle3", False, False, False),
+        ("eagle3", False, True, False),
+        ("dflash", False, False, False),
     ],
 )
-def test_only_a_draft_model_with_a_fixed_count_qualifies(method, varies, adapts, qualifies):
-    from vllm_cc.engine.graphs.eligibility import _is_plain_draft_or_none
+def test_only_a_fixed_number_of_drafts_qualifies(method, varies, adapts, qualifies):
+    from vllm_cc.engine.graphs.eligibility import _has_fixed_drafts_or_none
 
     speculation = SimpleNamespace(
         method=method,
         uses_dynamic_speculative_decoding=lambda: varies,
         enable_adaptive_verification=adapts,
     )
-    assert _is_plain_draft_or_none(speculation) == qualifies
+    assert _has_fixed_drafts_or_none(speculation) == qualifies
 
 
 @pytest.mark.parametrize(

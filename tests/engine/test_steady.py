@@ -153,7 +153,7 @@ def test_no_proof_is_taken_from_runs_whose_tokens_differ_widely(flipped, is_nois
 
 @pytest.mark.parametrize("base", ["default:Default", "mamba_hybrid:MambaHybrid"])
 def test_a_model_state_with_steps_of_its_own_is_refused(base):
-    from vllm_cc.engine.steady.steps import takes_part_in_steps
+    from vllm_cc.engine.proving.models import takes_part_in_steps
 
     base = pkgutil.resolve_name(f"vllm.v1.worker.gpu.model_states.{base}ModelState")
     sets_up = type("State", (base,), {"__module__": "vllm.models.x", "__init__": lambda _: None})
@@ -164,7 +164,8 @@ def test_a_model_state_with_steps_of_its_own_is_refused(base):
 
 
 def test_ranks_fall_back_together_but_one_alone_ends_the_start(monkeypatch):
-    from vllm_cc.engine.steady import steps
+    from vllm_cc.engine.proving import ranks as steps
+    from vllm_cc.policy.switches import Switch
 
     store, groups = torch.distributed.HashStore(), threading.local()
     monkeypatch.setattr(steps, "get_tp_group", lambda: groups.own)
@@ -177,7 +178,7 @@ def test_ranks_fall_back_together_but_one_alone_ends_the_start(monkeypatch):
 
     def fail(group):
         groups.own = SimpleNamespace(world_size=2, cpu_group=group)
-        steps._await_peers_failure(MemoryError("no room"))
+        steps.await_peers_failure(Switch.WHOLE_STEPS, "no room")
 
     with ThreadPoolExecutor(2) as pool:
         ranks = list(pool.map(join, range(2)))

@@ -1,4 +1,4 @@
-"""Which wider graphs are captured, and how. The graphs themselves need tests/identity's GPU."""
+"""How attention is planned in our graphs. The graphs themselves need tests/identity's GPU."""
 
 import inspect
 import random
@@ -9,8 +9,7 @@ import torch
 
 from tests.conftest import has_gpu
 from vllm_cc.engine import seams
-from vllm_cc.engine.runner import RunnerHooks, running
-from vllm_cc.policy.switches import Switch
+from vllm_cc.engine.runner import RunnerHooks
 
 pytestmark = [
     pytest.mark.skipif(has_gpu(), reason="puts this process on the CPU preview"),
@@ -26,106 +25,67 @@ def config_with(largest, batch=8192, rows=512, context=4096):
     )
 
 
-def engine_with(*switches, config=None):
-    from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
-
-    from tests.engine.test_graphs import model_with
-    from vllm_cc.engine.graphs.choice import GraphChoice
-
-    hooks = RunnerHooks(SimpleNamespace(switches=map(Switch, switches)), config)
-    hooks.bind(SimpleNamespace(model=model_with(FlashAttentionBackend), prepare_inputs=None))
-    hooks.add(GraphChoice(hooks))
-    return hooks
-
-
-def splits_for(hooks, largest, tokens):
+def splits_for(largest, tokens, graph_tokens):
     """What FlashAttention's own builder tells its kernel. 0 leaves it to choose by the batch."""
     from vllm.v1.attention.backend import CommonAttentionMetadata
 
-    from vllm_cc.engine.graphs.choice import _plan_attention
+    from vllm_cc.engine.graphs.attention import Attention
+    from vllm_cc.engine.graphs.fixing import FixedPlans
 
     # Its constructor needs a GPU.
-    builder = object.__new__(seams.PLAN_ATTENTION.owner)
+    builder = object.__new__(seams.FLASH_BUILDER.get())
     vars(builder).update(max_cudagraph_size=largest, max_num_splits=32, use_full_cuda_graph=True)
     vars(builder).update(aot_schedule=False, aot_sliding_window=None, rswa_window=None)
     builder.dcp_world_size = 1
     starts = torch.tensor([0, tokens])
     batch = CommonAttentionMetadata(starts, starts, starts[1:], 1, *[tokens] * 3, None, None)
-    with running(hooks):
-        build = inspect.unwrap(seams.PLAN_ATTENTION.get())
-        planned = _plan_attention(build, builder, common_prefix_len=0, common_attn_metadata=batch)
+    plans = FixedPlans(no_engine(), Attention(flash=[builder]), None)
+    if graph_tokens:
+        plans.begin(SimpleNamespace(num_tokens=graph_tokens))
+    planned = builder.build(common_prefix_len=0, common_attn_metadata=batch)
     assert (builder.max_cudagraph_size, builder.max_num_splits) == (largest, 32)
     return planned.max_num_splits
 
 
-def test_every_wider_graph_can_be_filled_and_has_fixed_splits_in_the_same_memory():
-    from vllm_cc.engine.graphs.wide import wider_sizes
+def no_engine():
+    hooks = RunnerHooks(SimpleNamespace(switches=()), None)
+    hooks.bind(SimpleNamespace())
+    return hooks
 
-    rng, seen, hooks = random.Random(0), 0, engine_with("wide-graphs")
-    for _ in range(300):
-        largest, batch, rows, context = (rng.randint(2, n) for n in (1024, 4096, 64, 128))
-        sizes = wider_sizes(config_with(largest, batch, rows, context))
-        assert len(sizes) <= 16
-        for size in sizes:
+
+def test_every_wider_graph_can_be_filled_and_has_fixed_splits_in_the_same_memory():
+    from vllm_cc.engine.graphs.wide import thinned, wider_sizes
+
+    rng, seen = random.Random(0), 0
+    for _ in range(200):
+        largest, batch, rows, context = (rng.randint(2, n) for n in (1024, 8192, 64, 256))
+        config = config_with(largest, batch, rows, context)
+        assert len(wider_sizes(config)) <= 16
+        for size in thinned(wider_sizes(config, 8)):
             assert largest < size <= min(batch, rows * context) and size % 8 == 0
-            assert 0 < size * splits_for(hooks, largest, size) <= largest * 32
-        assert [splits_for(hooks, largest, n) for n in (largest, 2 * largest + 1)] == [32, 0]
-        seen += len(sizes)
+            assert 0 < size * splits_for(largest, size, size) <= largest * 32
+            seen += 1
     assert seen > 1000
 
 
-def test_each_engine_in_a_process_keeps_its_own_splits():
-    engines = engine_with("wide-graphs"), engine_with(), engine_with("wide-graphs"), None
-    assert [splits_for(hooks, 512, 1024) for hooks in engines] == [16, 0, 16, 0]
+def test_a_step_outside_our_graphs_keeps_stocks_splits():
+    assert [splits_for(512, 1024, graph) for graph in (1024, None)] == [16, 0]
+    assert [splits_for(512, 512, graph) for graph in (512, None)] == [32, 32]
 
 
-@pytest.fixture
-def graphs_of(config_for, monkeypatch):
-    """The graphs that vLLM's own manager would capture for an engine with these switches."""
-    from vllm.config import CUDAGraphMode
-    from vllm.v1.worker.gpu import cudagraph_utils as graphs
+def test_mla_plans_for_the_longest_query_that_its_graph_can_have():
+    from tests.engine.test_graphs import group_of
+    from vllm_cc.engine.graphs.attention import Attention
+    from vllm_cc.engine.graphs.fixing import FixedPlans
 
-    one_stage = SimpleNamespace(is_first_rank=True, is_last_rank=True)
-    monkeypatch.setattr(graphs, "get_pp_group", lambda: one_stage)
-    monkeypatch.setattr(graphs, "current_platform", SimpleNamespace(get_global_graph_pool=list))
-
-    def find(switches, largest=512, rows=256, is_target=True, mode="FULL_AND_PIECEWISE"):
-        config = config_for("--max-num-seqs", str(rows), "--max-num-batched-tokens", "4096")
-        config.compilation_config.prefill_cudagraph_capture_token_sizes = own = [1, largest]
-        kind = graphs.ModelCudaGraphManager if is_target else graphs.CudaGraphManager
-        with running(engine_with(*switches.split(), config=config)):
-            manager = kind(config, torch.device("cpu"), CUDAGraphMode[mode], {1: rows})
-        assert config.compilation_config.prefill_cudagraph_capture_token_sizes == own
-        assert manager.max_num_reqs == rows
-        return [graph for each in manager._capture_descs.values() for graph in each]
-
-    return find
-
-
-@pytest.mark.parametrize(
-    ("switches", "is_target", "mode", "widest", "kind"),
-    [
-        ("mixed-graphs wide-graphs", True, "FULL_AND_PIECEWISE", 1024, "FULL"),
-        ("mixed-graphs", True, "FULL_AND_PIECEWISE", 512, "FULL"),
-        ("wide-graphs", True, "FULL_AND_PIECEWISE", 512, "PIECEWISE"),
-        ("mixed-graphs wide-graphs", False, "FULL_AND_PIECEWISE", 512, "PIECEWISE"),
-        ("mixed-graphs wide-graphs", True, "PIECEWISE", 512, "PIECEWISE"),
-    ],
-)
-def test_only_the_targets_whole_graphs_are_widened(
-    graphs_of, switches, is_target, mode, widest, kind
-):
-    graphs = graphs_of(switches, is_target=is_target, mode=mode)
-    largest = max(graphs, key=lambda graph: graph.num_tokens)
-    assert (largest.num_tokens, largest.cg_mode.name) == (widest, kind)
-    assert widest == 512 or hasattr(seams.PLAN_ATTENTION.get(), "__wrapped__")
-
-
-@pytest.mark.parametrize("switches", ["mixed-graphs", "mixed-graphs wide-graphs"])
-@pytest.mark.parametrize(("rows", "most"), [(900, 900), (993, 992), (1024, 992)])
-def test_no_mixed_graph_has_more_rows_than_flash_attention_plans_in_one_block(
-    graphs_of, switches, rows, most
-):
-    """With gpt-oss, vLLM's own sizes reach 1,024."""
-    graphs = graphs_of(switches, largest=1024, rows=rows)
-    assert max(graph.num_reqs for graph in graphs if graph.uniform_token_count is None) == most
+    [builder] = group_of("FLASH_ATTN_MLA").metadata_builders
+    vars(builder).update(max_cudagraph_size=512, max_num_splits=32, use_full_cuda_graph=True)
+    builder.fa_aot_schedule = False
+    plans, starts = FixedPlans(no_engine(), Attention(latent=[builder]), None), torch.arange(3) * 7
+    named = dict.fromkeys(inspect.signature(seams.LATENT_PLAN.get()).parameters, starts)
+    del named["self"]
+    named |= {"num_decode_tokens": 14}
+    plans.begin(SimpleNamespace(num_tokens=64))
+    assert builder._build_decode(**named).max_query_len == 64
+    plans.end()
+    assert builder._build_decode(**named).max_query_len == 7

@@ -4,6 +4,8 @@ import ctypes
 import functools
 import itertools
 import os
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 from vllm.platforms import current_platform
 
@@ -71,6 +73,70 @@ def stale_rows():
         rows.update = lambda values: rows._sent or update(values)
 
     Player.__init__ = start_and_freeze_rows
+
+
+def stale_offsets():
+    """GDN reads a prompt's tokens where they would be with no decodes before them."""
+    from vllm_cc.engine.graphs import gdn
+
+    plan = gdn.plan
+
+    def plan_wrongly(shape, rows):
+        made = plan(shape, rows)
+        made["prompt_tokens"][: made["prompt_starts"][-1]] -= made["decode_starts"][-1]
+        return made
+
+    gdn.plan = plan_wrongly
+
+
+def waiting_attention():
+    """Stands for a back end that declares too much: in a mixed graph it waits for the GPU."""
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
+
+    forward = FlashAttentionImpl.forward
+
+    def wait_and_forward(impl, layer, query, key, value, cache, metadata, *args, **named):
+        if metadata is not None and metadata.max_query_len > 4:
+            metadata.seq_lens.max().item()
+        return forward(impl, layer, query, key, value, cache, metadata, *args, **named)
+
+    FlashAttentionImpl.forward = wait_and_forward
+
+
+def host_planned():
+    """Stands for FlashInfer, which gets wide graphs in pieces."""
+    from vllm_cc.engine.graphs import choice
+    from vllm_cc.engine.graphs.attention import Attention
+
+    choice.survey = lambda runner: Attention("it plans a mixed step on the host")
+
+
+def proof_without_graphs():
+    """The preview has no graphs, so the proof's third run takes the ordinary path too."""
+    from vllm_cc.engine.graphs.proof import disprove
+
+    run_script = replay.replay
+
+    def prove(worker):
+        runner = worker.model_runner
+        graphs = SimpleNamespace(own_sizes=[8], padding_to=lambda tokens: nullcontext())
+        assert disprove(runner, graphs, is_wide=True) is None
+        graphs.padding_to = lambda tokens: stale(runner.model) if tokens < 99 else nullcontext()
+        assert "a replay differs from the ordinary path" in disprove(runner, graphs, is_wide=True)
+
+    @contextmanager
+    def stale(model):
+        def keep_positions(module, args, named):
+            return args, named | {"positions": named["positions"] * 0}
+
+        with model.register_forward_pre_hook(keep_positions, with_kwargs=True):
+            yield
+
+    def prove_and_run(engine, *args):
+        engine.collective_rpc(prove)
+        return run_script(engine, *args)
+
+    replay.replay = prove_and_run
 
 
 def simulated_graphs():

@@ -8,6 +8,8 @@ from vllm_cc.errors import CcError
 pytestmark = pytest.mark.heavy
 # An engine is slow to start here, so each serves several tests.
 SOUND = "cc-aware:poison,simulated_graphs"
+# It also runs the proof of mixed graphs, which must pass, and then catch stale positions.
+PROVED = "cc-aware:poison,proof_without_graphs"
 FAULTY = "cc-aware:simulated_graphs,stale_rows,skipped_upload"
 
 
@@ -16,7 +18,7 @@ def whole_steps_row(result):
     return row[1:]
 
 
-@pytest.mark.parametrize(("scenario", "arm"), [("mixed", SOUND), ("windowed", "cc-aware:poison")])
+@pytest.mark.parametrize(("scenario", "arm"), [("mixed", SOUND), ("windowed", PROVED)])
 def test_answers_equal_stocks_and_no_held_write_is_read(on_cpu, scenario, arm):
     expected, actual = on_cpu(scenario, "gold"), on_cpu(scenario, arm)
     assert differences(expected, actual) == []

@@ -10,12 +10,33 @@ import pytest
 
 from benchmarks.identity.check import differences
 from benchmarks.identity.script import SCENARIOS, write_script
+from tests.identity.conftest import REBATCHED
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
 
 
 def runs(*pairs):
     return pytest.mark.parametrize(("scenario", "arm"), [pair.split() for pair in pairs])
+
+
+def row_of(result, setting):
+    [(value, reason)] = [row[1:] for row in result["plan"]["decisions"] if row[0] == setting]
+    return value, reason
+
+
+def gaps_between(expected, actual):
+    """In the logprob of each token, until the two replies part."""
+    gaps = []
+    for name, one in expected["answers"].items():
+        other = actual["answers"][name]
+        pairs = zip(
+            one["tokens"], other["tokens"], one["logprobs"], other["logprobs"], strict=False
+        )
+        for left, right, left_logprobs, right_logprobs in pairs:
+            gaps.append(abs(left_logprobs[str(left)] - right_logprobs[str(right)]))
+            if left != right:
+                break
+    return gaps
 
 
 def per_step(result, name):
@@ -51,8 +72,8 @@ def test_answers_equal_stocks(on_gpu, scenario, arm):
         assert 0 < accepted < counts["vllm:spec_decode_num_draft_tokens"]
     if scenario == "offload":
         assert counts["vllm:external_prefix_cache_hits"] > 0
-    if scenario in ("mixed", "speculative", "lora", "offload"):
-        assert "mixed-graphs" in actual["plan"]["switches"]
+    if scenario != "pooling":
+        assert counts["whole_mixed_steps"] >= 20 and actual["plan"]["fallbacks"] == []
     if "@" in arm:
         assert actual["plan"]["mode"] == "on"
         assert actual["plan"]["upload_route"] == ("staged" if "harsh" in arm else "pageable")
@@ -75,8 +96,7 @@ def test_whole_steps_are_replayed_and_keep_stocks_answers(on_gpu, scenario, arm)
     assert counts["replayed_steps"] >= 20
     assert any(answer["aborted"] and answer["tokens"] for answer in actual["answers"].values())
     assert counts["vllm:num_preemptions"] > 0 or scenario in ("steady", "two-ranks")
-    if scenario in ("steady", "two-ranks-dense"):
-        assert "mixed-graphs" in actual["plan"]["switches"]
+    assert (counts["whole_mixed_steps"] >= 10) == (arm != "no-mixed-graphs")
     if "--speculative-config" in actual["scenario"]["flags"]:
         accepted = counts["vllm:spec_decode_num_accepted_tokens"]
         assert 0 < accepted < counts["vllm:spec_decode_num_draft_tokens"]
@@ -115,16 +135,39 @@ def test_whole_steps_work_with_the_cache_that_vllm_sizes_and_leave_it_room(on_gp
 @runs("steady cc-aware:stale_rows")
 def test_the_proof_catches_a_stale_input_and_the_answers_stay_right(on_gpu, scenario, arm):
     actual = on_gpu(scenario, arm)
-    [(value, reason)] = [row[1:] for row in actual["plan"]["decisions"] if row[0] == "whole-steps"]
+    value, reason = row_of(actual, "whole-steps")
     assert value == "off" and "a replay differs from the ordinary path" in reason
     assert differences(on_gpu(scenario, "gold"), actual) == []
 
 
-@runs("wide cc-aware", "wide cc-aware@h200", "wide-speculative cc-aware@h200")
+@runs("wide-hybrid cc-aware:stale_offsets", "wide cc-aware:waiting_attention")
+def test_mixed_graphs_that_fail_give_way_to_stocks_and_the_answers_stay_right(
+    on_gpu, scenario, arm
+):
+    actual = on_gpu(scenario, arm)
+    value, reason = row_of(actual, "mixed-graphs")
+    assert value == "off" and ("a replay differs" if "stale" in arm else "synchroniz") in reason
+    assert actual["plan"]["fallbacks"] == ["mixed-graphs", "wide-graphs"]
+    assert actual["counts"]["whole_mixed_steps"] == actual["counts"].get("wide_steps", 0) == 0
+    assert differences(on_gpu(scenario, "gold"), actual) == []
+
+
+@runs(
+    *(
+        f"{name} cc-aware{on}"
+        for name in ("wide", "wide-hybrid", "wide-mla")
+        for on in ("", "@h200")
+    ),
+    "wide-windowed cc-aware",
+    "wide-speculative cc-aware@h200",
+    "wide cc-aware:host_planned",
+    "wide-hybrid cc-aware:host_planned",
+)
 def test_wide_graphs_are_replayed_and_keep_stocks_answers(on_gpu, scenario, arm):
     actual = on_gpu(scenario, arm)
     assert differences(on_gpu(scenario, "gold"), actual) == []
     assert actual["counts"]["wide_steps"] >= 20
+    assert (actual["counts"]["whole_mixed_steps"] == 0) == ("host_planned" in arm)
 
 
 @runs("mixed cc-aware:skipped_upload")
@@ -145,18 +188,27 @@ def test_whole_graphs_are_right_with_tile_planning_on(on_gpu, scenario, arm):
     expected, actual = on_gpu(scenario, "gold"), on_gpu(scenario, arm)
     assert "mixed-graphs" in actual["plan"]["switches"]
     assert (actual["counts"].get("wide_steps", 0) >= 20) == (scenario == "tiled-wide")
-    gaps = []
-    for name, one in expected["answers"].items():
-        other = actual["answers"][name]
-        pairs = zip(
-            one["tokens"], other["tokens"], one["logprobs"], other["logprobs"], strict=False
-        )
-        for left, right, left_logprobs, right_logprobs in pairs:
-            gaps.append(abs(left_logprobs[str(left)] - right_logprobs[str(right)]))
-            if left != right:
-                break
+    gaps = gaps_between(expected, actual)
     print(f"{len(gaps)} logprobs, mean gap {mean(gaps):.4f}, largest {max(gaps):.4f}")
     assert len(gaps) > 2000 and mean(gaps) < 0.05 and max(gaps) < 0.5
+
+
+@runs(
+    "tiled-hybrid cc-aware",
+    "tiled-mla cc-aware",
+    "hybrid-without-drafts cc-aware",
+    "two-ranks-hybrid cc-aware",
+)
+def test_where_rounding_follows_the_batch_we_differ_no_more_than_stock_does(on_gpu, scenario, arm):
+    """The measure of stock's own rounding is stock with other steps: smaller ones."""
+    expected, actual = on_gpu(scenario, "gold"), on_gpu(scenario, arm)
+    gaps, noise = (
+        gaps_between(expected, actual),
+        gaps_between(expected, on_gpu(scenario, REBATCHED)),
+    )
+    print(f"{len(gaps)} logprobs, mean gap {mean(gaps):.4f}, stock's own {mean(noise):.4f}")
+    assert len(gaps) > 0.7 * len(noise) > 200 and mean(gaps) <= 1.5 * mean(noise)
+    assert actual["counts"]["whole_mixed_steps"] >= 10 and actual["plan"]["fallbacks"] == []
 
 
 @runs("tiled cc-aware@none")

@@ -77,6 +77,7 @@ class RunnerHooks:
             "fallbacks": sorted(self.fallbacks),
             "kv": None,
             "replayed_steps": 0,
+            "whole_mixed_steps": 0,
         }
         for add_entries in self.reporters:
             add_entries(report)

@@ -90,7 +90,7 @@ class Switch(StrEnum):
     )
     WIDE_GRAPHS = (
         "wide-graphs",
-        "with mixed-graphs, capture steps of twice as many tokens as vLLM does",
+        "capture mixed steps that are too large for vLLM's graphs",
         _ON,
     )
     WHOLE_STEPS = (

@@ -1,14 +1,15 @@
 """Which of our kinds of graph an engine gets, and why not. It needs no GPU."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 
 from vllm_cc.engine.graphs import seams
-from vllm_cc.engine.graphs.wide import wider_sizes
+from vllm_cc.engine.graphs.attention import Attention
+from vllm_cc.engine.graphs.wide import own_sizes, sizes_for
 from vllm_cc.policy.plan import Decision
 from vllm_cc.policy.switches import Switch
 
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
 
 UNSETTLED = "on the GPU"
-MISFIT = "this vLLM has changed"
+_IF_PROVED = "if it passes its proof at start-up"
+_LATENT_TOKENS = 512
+_SPECULATION = ("draft_model", "mtp", "eagle", "eagle3")
 GRAPH_SWITCHES = (Switch.MIXED_GRAPHS, Switch.WIDE_GRAPHS, Switch.WHOLE_STEPS)
 _DEFAULT_TRANSFERS = (Switch.PACKED_UPLOADS, Switch.DRAIN, Switch.PACKED_DOWNLOAD)
 _FLAGS = {
@@ -43,68 +46,76 @@ class Loaded:
     """What only a worker knows, once it has built the model and its attention."""
 
     graph_mode: CUDAGraphMode
-    is_flash_attention_3: bool
+    attention: Attention = field(default_factory=Attention)
+    # The model's own class, if that has a part in the runner's step.
+    own_part: str | None = None
     # Why a switch's seams do not fit this vLLM.
-    misfits: Mapping[Switch, str]
+    misfits: Mapping[Switch, str] = field(default_factory=dict)
 
 
 def predict(
     vllm_config: "VllmConfig", switches: Set[Switch], loaded: Loaded | None = None
 ) -> list[Decision]:
     """A row for each of those switches that is about graphs: `on`, `off`, or UNSETTLED."""
-    if misfit := seams.ELIGIBILITY.misfit():
-        reason = f"{MISFIT} {misfit}"
+    if reason := seams.changed(seams.ELIGIBILITY):
         return [Decision(s.value, "off", reason) for s in GRAPH_SWITCHES if s in switches]
     mode = loaded.graph_mode if loaded else vllm_config.compilation_config.cudagraph_mode
-    attention_fits = loaded.is_flash_attention_3 if loaded else _may_get_version_3(vllm_config)
-    mixed = _against_mixed(vllm_config, mode, attention_fits)
-    sizes = [] if mixed else wider_sizes(vllm_config)
+    attention = loaded.attention if loaded else _foresee_attention(vllm_config)
+    against_both = _against_mixed(vllm_config, mode, loaded.own_part if loaded else None)
+    own, wider = own_sizes(vllm_config), [] if against_both else sizes_for(vllm_config)
     obstacles = {
-        Switch.MIXED_GRAPHS: mixed,
-        Switch.WIDE_GRAPHS: None if sizes else "there are no wider sizes to capture",
+        Switch.MIXED_GRAPHS: against_both or attention.obstacle or _lack(attention, switches),
+        Switch.WIDE_GRAPHS: against_both or (None if wider else "there are no wider sizes"),
         Switch.WHOLE_STEPS: _against_whole_steps(vllm_config, mode, switches),
     }
     for switch, misfit in (loaded.misfits if loaded else {}).items():
-        obstacles[switch] = obstacles[switch] or f"{MISFIT} {misfit}"
-    if obstacles[Switch.MIXED_GRAPHS] or Switch.MIXED_GRAPHS not in switches:
-        obstacles[Switch.WIDE_GRAPHS] = "it needs mixed-graphs"
+        obstacles[switch] = obstacles[switch] or f"{seams.MISFIT} {misfit}"
+    is_wide = Switch.WIDE_GRAPHS in switches and not obstacles[Switch.WIDE_GRAPHS]
+    widest = max([0, *own, *wider * is_wide])
+    whole = min(widest, attention.most_tokens or widest)
+    is_whole = Switch.MIXED_GRAPHS in switches and not obstacles[Switch.MIXED_GRAPHS]
+    gains = {
+        Switch.MIXED_GRAPHS: f"a mixed step of up to {whole} tokens is one graph",
+        Switch.WIDE_GRAPHS: f"steps of up to {widest} tokens get graphs"
+        + ("" if is_whole and whole == widest else ", in pieces"),
+    }
 
     def row(switch: Switch, obstacle: str | None) -> Decision:
         if obstacle:
             return Decision(switch.value, "off", obstacle)
         if switch is Switch.WHOLE_STEPS:
-            return Decision(switch.value, UNSETTLED, "on if it passes its proof at start-up")
+            return Decision(switch.value, UNSETTLED, f"on {_IF_PROVED}")
         if loaded is None:
-            return Decision(switch.value, UNSETTLED, "on if all attention is FlashAttention 3")
-        if switch is Switch.WIDE_GRAPHS:
-            return Decision(
-                switch.value, "on", f"mixed steps of up to {sizes[-1]} tokens get a graph"
-            )
-        return Decision(switch.value, "on", switch.intent)
+            return Decision(switch.value, UNSETTLED, f"{gains[switch]}, {_IF_PROVED}")
+        return Decision(switch.value, "on", gains[switch])
 
     return [row(switch, obstacle) for switch, obstacle in obstacles.items() if switch in switches]
 
 
-def _against_mixed(
-    config: "VllmConfig", mode: CUDAGraphMode, is_flash_attention_3: bool
-) -> str | None:
+def _against_mixed(config: "VllmConfig", mode: CUDAGraphMode, own_part: str | None) -> str | None:
+    """What rules out both mixed and wide graphs."""
     if mode != CUDAGraphMode.FULL_AND_PIECEWISE:
         return f"vLLM chose cudagraph_mode {mode.name}" + _remedy(config, "eager mode")
-    model, parallel = config.model_config, config.parallel_config
+    parallel = config.parallel_config
     unchecked = {
-        "this kind of speculation": not _is_plain_draft_or_none(config.speculative_config),
+        "this kind of speculation": not _has_fixed_drafts_or_none(config.speculative_config),
         "this KV connector": _has_foreign_connector(config),
-        "a multimodal model": model.is_multimodal_model,
-        "a hybrid or diffusion model": model.is_hybrid or model.is_diffusion,
+        "a model that is not a decoder alone": not _only_decodes(config),
+        f"{own_part}, which has code of its own in the step": own_part,
         "fast prefill": config.cache_config.kv_sharing_fast_prefill,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "data parallelism": parallel.data_parallel_size > 1,
         "context parallelism": _splits_contexts(config),
-        "MLA": model.use_mla,
-        "attention other than plain FlashAttention 3": not is_flash_attention_3,
+        "microbatching": parallel.use_ubatching,
+        "a model's specialized decode": config.kernel_config.monokernel,
     }
     found = next((what for what, is_used in unchecked.items() if is_used), None)
     return found and f"not checked with {found}" + _remedy(config, found)
+
+
+def _lack(attention: Attention, switches: Set[Switch]) -> str | None:
+    lacks_packet = attention.gdn and Switch.PACKED_UPLOADS not in switches
+    return f"with GDN it needs {Switch.PACKED_UPLOADS}" if lacks_packet else None
 
 
 def _against_whole_steps(
@@ -112,7 +123,7 @@ def _against_whole_steps(
 ) -> str | None:
     model, parallel = config.model_config, config.parallel_config
     speculation = config.speculative_config
-    if model.runner_type != "generate" or model.is_diffusion or model.is_encoder_decoder:
+    if not _only_decodes(config):
         return "it is for models that generate with a decoder alone"
     if mode.decode_mode() != CUDAGraphMode.FULL:
         reason = f"cudagraph_mode {mode.name} has no whole graph of the forward pass"
@@ -146,11 +157,26 @@ def _against_whole_steps(
     )
 
 
-def _may_get_version_3(config: "VllmConfig") -> bool:
-    """FlashAttention 3 is for Hopper alone."""
-    backend = config.attention_config.backend
-    is_allowed = backend is None or backend.name == "FLASH_ATTN"
-    return is_allowed and bool(current_platform.is_device_capability_family(90))
+def _foresee_attention(config: "VllmConfig") -> Attention:
+    """What vLLM is likely to choose. The worker then looks at what it has."""
+    model, chosen = config.model_config, config.attention_config.backend
+    on_hopper = current_platform.is_device_capability_family(90)
+    default = ("FLASH_ATTN" if on_hopper else "FLASHINFER") + "_MLA" * model.use_mla
+    backend = default if chosen is None else chosen.name
+    if model.is_hybrid and config.additional_config.get("gdn_prefill_backend") != "triton":
+        reason = "a hybrid plans a prompt on the host, except GDN with --gdn-prefill-backend triton"
+        return Attention(reason)
+    if backend == "FLASH_ATTN_MLA":
+        return Attention(most_tokens=_LATENT_TOKENS)
+    if model.use_mla or backend == "FLASHINFER":
+        others = "" if model.use_mla else "; FLASH_ATTN and TRITON_ATTN do not"
+        return Attention(f"{backend} plans a mixed step on the host{others}")
+    return Attention()
+
+
+def _only_decodes(config: "VllmConfig") -> bool:
+    model = config.model_config
+    return model.runner_type == "generate" and not (model.is_diffusion or model.is_encoder_decoder)
 
 
 def _remedy(config: "VllmConfig", obstacle: str) -> str:
@@ -173,9 +199,8 @@ def _splits_contexts(config: "VllmConfig") -> bool:
     return max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
 
 
-def _is_plain_draft_or_none(speculation: "SpeculativeConfig | None") -> bool:
-    """The others read the target's hidden states, or vary the lengths that it verifies."""
-    return speculation is None or (speculation.method == "draft_model" and not _varies(speculation))
+def _has_fixed_drafts_or_none(speculation: "SpeculativeConfig | None") -> bool:
+    return speculation is None or (speculation.method in _SPECULATION and not _varies(speculation))
 
 
 def _varies(speculation: "SpeculativeConfig") -> bool:

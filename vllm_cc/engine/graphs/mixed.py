@@ -8,11 +8,10 @@ Here both kinds are captured whole.
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import torch
 from vllm.config import CUDAGraphMode
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_cc.engine.graphs.eligibility import Loaded, predict
+from vllm_cc.engine.graphs.eligibility import predict
+from vllm_cc.engine.runner import hooks_of
 from vllm_cc.policy.switches import Switch
 
 if TYPE_CHECKING:
@@ -37,9 +36,9 @@ class _FullForBoth:
 
 def obstacle(runner: "GPUModelRunner") -> str | None:
     """Why this engine keeps stock's mixed graphs."""
-    mode = runner.vllm_config.compilation_config.cudagraph_mode
-    loaded = Loaded(mode, is_all_flash_attention_3(runner.model), {})
-    [row] = predict(runner.vllm_config, {Switch.MIXED_GRAPHS}, loaded)
+    decided = hooks.decisions if (hooks := hooks_of(runner)) else []
+    rows = [*decided, *predict(runner.vllm_config, {Switch.MIXED_GRAPHS})]
+    row = next(row for row in rows if row.setting == Switch.MIXED_GRAPHS)
     return row.reason if row.value == "off" else None
 
 
@@ -61,21 +60,11 @@ def choose_whole_graphs(original: Callable[..., None], manager: "CudaGraphManage
     return True
 
 
+def is_whole_and_mixed(graph: "BatchExecutionDescriptor") -> bool:
+    return bool(graph.cg_mode == CUDAGraphMode.FULL and graph.uniform_token_count is None)
+
+
 def match_capture(input_batch: "InputBatch", graph: "BatchExecutionDescriptor") -> None:
     """FlashAttention plans its tiles from the longest query, so give it the captured bound."""
-    if graph.cg_mode == CUDAGraphMode.FULL and graph.uniform_token_count is None:
+    if is_whole_and_mixed(graph):
         input_batch.max_query_len = graph.num_tokens
-
-
-def is_all_flash_attention_3(model: torch.nn.Module) -> bool:
-    # By class: chunked local attention subclasses it and keeps its name, but can't be captured.
-    layers = [module for module in model.modules() if hasattr(module, "get_attn_backend")]
-    return bool(layers) and all(
-        _class_path(layer.get_attn_backend()) == AttentionBackendEnum.FLASH_ATTN.value
-        and getattr(layer.impl, "vllm_flash_attn_version", None) == 3
-        for layer in layers
-    )
-
-
-def _class_path(backend: type) -> str:
-    return f"{backend.__module__}.{backend.__qualname__}"

@@ -1,18 +1,14 @@
 """Where whole steps attach to vLLM, and what their recording relies on."""
 
+from vllm_cc.engine.graphs.seams import DISPATCH as DISPATCH
+from vllm_cc.engine.graphs.seams import GATHER_BATCH as GATHER_BATCH
+from vllm_cc.engine.proving import seams as proving
 from vllm_cc.engine.seam import Feature, Seam
 
 _GPU = "vllm.v1.worker.gpu."
 _RUNNER = _GPU + "model_runner:GPUModelRunner."
 _WHOLE = "a model runner that captures a decode step from its inputs to its drafts"
-_REHEARSAL = "make up batches for the proof"
 
-GATHER_BATCH = Seam(
-    _RUNNER + "gather_batch_req_state",
-    "take a step over, once the runner has done its bookkeeping",
-    _WHOLE,
-    "self scheduler_output dummy_run",
-)
 BATCH = Seam(
     _GPU + "model_runner:BatchReqState",
     "tell a steady step",
@@ -27,17 +23,6 @@ SAMPLE = Seam(
     "kv_connector transfer_results_taker post_forward kv_connector_output finalize_step "
     "set_draft_tokens execute_model_state",
 )
-STEP = Seam(
-    "vllm.v1.core.sched.output:SchedulerOutput",
-    "make up the steps that are recorded and proved",
-    _WHOLE,
-    fields="make_empty num_scheduled_tokens total_num_scheduled_tokens finished_req_ids "
-    "scheduled_spec_decode_tokens num_spec_tokens_to_schedule skip_drafts "
-    "scheduled_encoder_inputs has_structured_output_requests",
-)
-CAPTURE = Seam(
-    _RUNNER + "capture_model", "run the proof once vLLM's graphs exist", _WHOLE, "self profile_only"
-)
 SHORTEN = Seam(
     _RUNNER + "update_max_model_len", "forget tapes that hold the old length", _WHOLE, "self"
 )
@@ -47,12 +32,6 @@ REPLAY_GRAPH = Seam(
     _WHOLE,
     "self desc",
     "graphs replay",
-)
-DISPATCH = Seam(
-    _GPU + "cudagraph_utils:CudaGraphManager.dispatch",
-    "record no forward pass that has no whole graph",
-    _WHOLE,
-    "self",
 )
 DIRTY_ROWS = Seam(
     _GPU + "block_table:BlockTables.get_dummy_block_tables",
@@ -78,16 +57,6 @@ DRAFTER = Seam(
     "its kind keeps its state on the GPU",
     _WHOLE,
 )
-BLOCKS_NEEDED = Seam(_GPU + "warmup:_warmup_block_counter", _REHEARSAL, _WHOLE, "model_runner")
-BLOCKS_THERE = Seam(
-    "vllm.v1.worker.extensible_kv_cache:num_committable_kv_blocks", _REHEARSAL, _WHOLE, "runner"
-)
-COMMIT_BLOCKS = Seam(
-    "vllm.v1.worker.extensible_kv_cache:ensure_kv_cache_blocks",
-    _REHEARSAL,
-    _WHOLE,
-    "runner num_blocks",
-)
 
 WHOLE_STEPS = Feature(
     "whole-steps",
@@ -95,8 +64,6 @@ WHOLE_STEPS = Feature(
         GATHER_BATCH,
         BATCH,
         SAMPLE,
-        STEP,
-        CAPTURE,
         SHORTEN,
         REPLAY_GRAPH,
         DISPATCH,
@@ -104,9 +71,7 @@ WHOLE_STEPS = Feature(
         FUSED_SAMPLER,
         COLLECTIVES,
         DRAFTER,
-        BLOCKS_NEEDED,
-        BLOCKS_THERE,
-        COMMIT_BLOCKS,
+        *proving.ALL,
     ),
     without_it="only the forward pass is a graph",
 )

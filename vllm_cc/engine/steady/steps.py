@@ -1,13 +1,9 @@
 """Starts whole steps on one runner: sets their memory aside, proves them, and turns them on."""
 
 import time
-from abc import ABC
 from collections.abc import Callable
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-import torch
-from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.model_executor.models.interfaces import supports_realtime
 from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -16,11 +12,13 @@ from vllm_cc.bridge.port import Port
 from vllm_cc.bridge.tape.capture import Capture
 from vllm_cc.engine.decode.path import DecodePath
 from vllm_cc.engine.graphs.eligibility import predict
+from vllm_cc.engine.proving.models import is_runners_own, takes_part_in_steps
+from vllm_cc.engine.proving.ranks import await_peers_failure
+from vllm_cc.engine.proving.seams import CAPTURE
 from vllm_cc.engine.runner import RunnerHooks
 from vllm_cc.engine.steady import seams
 from vllm_cc.engine.steady.player import Player, describe
 from vllm_cc.engine.steady.proof import disprove
-from vllm_cc.errors import CcError
 from vllm_cc.policy.plan import Decision
 from vllm_cc.policy.switches import Switch
 
@@ -33,7 +31,6 @@ logger = init_logger("vllm.cc")
 _BYTES_PER_LOGIT = 10
 _MOST_BYTES = 512 << 20
 _SHARE_OF_KV_CACHE = 0.02
-_PEERS_PATIENCE = timedelta(seconds=60)
 
 
 class SteadySteps:
@@ -50,7 +47,7 @@ class SteadySteps:
             (seams.SAMPLE.name, Player.sample_tokens),
         ):
             hooks.around(method, self._once_on(wrapper))
-        hooks.around(seams.CAPTURE.name, self._capture_model)
+        hooks.around(CAPTURE.name, self._capture_model)
         hooks.around(seams.SHORTEN.name, self._update_max_model_len)
         hooks.reporters.append(self._add_entries)
 
@@ -95,8 +92,8 @@ class SteadySteps:
                 fault = disprove(runner, self._player)
         except Exception as error:
             logger.debug("The proof of whole steps raised.", exc_info=True)
-            _await_peers_failure(error)
             fault = describe(error)
+            await_peers_failure(Switch.WHOLE_STEPS, fault)
         requests = min(runner.max_num_reqs, most_logits // runner.decode_query_len)
         if fault or not requests or self._player is None:
             self._player = None
@@ -130,22 +127,9 @@ def open_capture(port: Port, reserved_bytes: int) -> Capture:
     return CudaCapture(port, reserved_bytes)
 
 
-def _await_peers_failure(error: Exception) -> None:
-    """A rank that left the proof alone has left the others waiting in one of its collectives."""
-    group = get_tp_group()
-    if group.world_size > 1:
-        try:
-            torch.distributed.barrier(group.cpu_group, async_op=True).wait(_PEERS_PATIENCE)
-        except RuntimeError:
-            raise CcError(
-                f"only some ranks failed the proof of whole steps: {describe(error)}. "
-                "Serve without them with --cc-variant no-whole-steps."
-            ) from error
-
-
 def _foreign_part(runner: "GPUModelRunner") -> str | None:
     """A part that may decide on the host, by rules that the proof's few requests would not meet."""
-    foreign = [p for p in runner.sampler.logits_processors if not _is_runners_own(type(p))]
+    foreign = [p for p in runner.sampler.logits_processors if not is_runners_own(type(p))]
     if type(runner.sampler) is not Sampler:
         foreign.append(runner.sampler)
     if runner.speculator is not None and not isinstance(runner.speculator, seams.DRAFTER.get()):
@@ -157,18 +141,3 @@ def _foreign_part(runner: "GPUModelRunner") -> str | None:
     return (
         f"{type(foreign[0]).__name__} may have work for the host in every step" if foreign else None
     )
-
-
-def takes_part_in_steps(model_state: type) -> bool:
-    """Whether a model's own subclass does more than set things up."""
-    own = (kind for kind in model_state.__mro__ if kind not in (ABC, object))
-    return any(
-        callable(member) and name not in ("__init__", "initialize_kv_cache")
-        for kind in own
-        if not _is_runners_own(kind)
-        for name, member in vars(kind).items()
-    )
-
-
-def _is_runners_own(kind: type) -> bool:
-    return kind.__module__.startswith("vllm.v1.worker.gpu.")

@@ -1,0 +1,183 @@
+"""One graph manager's mixed graphs: which are captured, and which a step takes."""
+
+import dataclasses
+import warnings
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+from vllm.config import CUDAGraphMode
+
+from vllm_cc.engine.graphs import mixed, wide
+from vllm_cc.engine.graphs.attention import Attention
+from vllm_cc.engine.graphs.fixing import FixedPlans
+from vllm_cc.engine.runner import RunnerHooks
+from vllm_cc.policy.switches import Switch
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor as Graph
+    from vllm.v1.worker.gpu.cudagraph_utils import CreateForwardFn, CudaGraphManager
+    from vllm.v1.worker.gpu.model_runner import BatchReqState
+
+# Where a step with an image can't be whole, this many of vLLM's own graphs are kept for it.
+_KEPT_FOR_MEDIA = 4
+
+
+class MixedGraphs:
+    def __init__(
+        self,
+        hooks: RunnerHooks,
+        manager: "CudaGraphManager",
+        attention: Attention,
+        choose_stocks: Callable[["CudaGraphManager"], None],
+    ) -> None:
+        self.manager = manager
+        self.own_sizes = sorted(wide.own_sizes(hooks.vllm_config))
+        # In order of size.
+        self.whole: list[Graph] = []
+        self._hooks, self._attention, self._choose_stocks = hooks, attention, choose_stocks
+        self._captured: set[Graph] = set()
+        self._fewest_tokens = 0
+        self._batch: BatchReqState | None = None
+        self.lay_out()
+        self._plans = FixedPlans(hooks, attention, self.whole[-1]) if self.whole else None
+
+    def lay_out(self) -> None:
+        """Sets what the manager will capture, by the switches that are still on."""
+        manager, (whole, pieces) = self.manager, self._sizes()
+        with self._choosing(whole):
+            mixed.choose_whole_graphs(self._choose_stocks, manager)
+        full = manager._capture_descs.get(CUDAGraphMode.FULL, [])
+        with self._choosing(pieces):
+            self._choose_stocks(manager)
+        # The manager captures our graphs, but only `dispatch` below hands them out.
+        manager._capture_descs |= {CUDAGraphMode.FULL: full} if full else {}
+        self.whole = [graph for graph in reversed(full) if mixed.is_whole_and_mixed(graph)]
+
+    def _sizes(self) -> tuple[list[int], list[int]]:
+        """Those to capture whole, and those to capture in pieces."""
+        config, switches, own = self._hooks.vllm_config, self._hooks.switches, self.own_sizes
+        wider = wide.sizes_for(config) if Switch.WIDE_GRAPHS in switches else []
+        if Switch.MIXED_GRAPHS not in switches:
+            return [], [*own, *wide.thinned(wider)]
+        most = self._attention.most_tokens or max([0, *own, *wider])
+        whole = [size for size in (*own, *wider) if size <= most]
+        pieces = [*(n for n in own if n > most), *wide.thinned([n for n in wider if n > most])]
+        if wide.reaches_far(config) and wider:
+            whole = wide.thinned(whole)
+        if own and self._hooks.runner.encoder_cache is not None and not self._takes_media():
+            shares = (own[-1] * (1 + n) // _KEPT_FOR_MEDIA for n in range(_KEPT_FOR_MEDIA))
+            pieces = sorted({*pieces, *(own[bisect_left(own, size)] for size in shares)})
+        return whole, pieces
+
+    @contextmanager
+    def _choosing(self, sizes: list[int]) -> Iterator[None]:
+        manager = self.manager
+        manager._candidates, manager._decode_descs, manager._capture_descs = {}, {}, {}
+        with wide.offering(manager.vllm_config, sizes):
+            yield
+
+    def _takes_media(self) -> bool:
+        """With breakable graphs, vLLM too captures all that a model does with an image's tokens."""
+        return self.manager.use_breakable_cg and not self._hooks.runner.model_config.is_mm_prefix_lm
+
+    def try_widest(self, prepare: "CreateForwardFn") -> None:
+        """Raises what a capture would. torch can't go on after one of its own has failed."""
+        if not self.whole:
+            return
+        with torch.inference_mode(), self._preparing(prepare) as ours, warnings.catch_warnings():
+            ours(self.whole[-1])(CUDAGraphMode.NONE)  # The first run may tune kernels, which waits.
+            forward, before = ours(self.whole[-1]), torch.cuda.get_sync_debug_mode()
+            warnings.simplefilter("ignore")
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                forward(CUDAGraphMode.NONE)
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+
+    def capture(self, run: Callable[["CreateForwardFn"], None], prepare: "CreateForwardFn") -> None:
+        """Captures the graphs that are missing, and frees those that are no longer wanted."""
+        manager, wanted = self.manager, self.manager._capture_descs
+        manager._capture_descs = {
+            mode: [graph for graph in graphs if graph not in self._captured]
+            for mode, graphs in wanted.items()
+        }
+        try:
+            with self._preparing(prepare) as ours:
+                run(ours)
+        finally:
+            manager._capture_descs = wanted
+        self._captured = {graph for graphs in wanted.values() for graph in graphs}
+        for graph in manager.graphs.keys() - self._captured:
+            del manager.graphs[graph]
+
+    def forget_captures(self) -> None:
+        self._captured = set()
+
+    @contextmanager
+    def _preparing(self, prepare: "CreateForwardFn") -> Iterator["CreateForwardFn"]:
+        def ours(graph: "Graph") -> Callable[[CUDAGraphMode], None]:
+            self.begin_step(None)
+            self.begin_graph(graph)
+            return prepare(graph)
+
+        try:
+            yield ours
+        finally:
+            self.begin_step(None)
+
+    def begin_step(self, batch: "BatchReqState | None") -> None:
+        """None for a dummy run, which takes no whole mixed graph."""
+        self._batch = batch
+        if self._plans is not None:
+            self._plans.end()
+
+    def begin_graph(self, graph: "Graph") -> None:
+        if self._plans is None or not mixed.is_whole_and_mixed(graph):
+            return
+        if self._batch is None:
+            self._plans.begin(graph)
+        else:
+            self._plans.begin(graph, self._plans.rows(self._batch))
+
+    @contextmanager
+    def padding_to(self, tokens: int) -> Iterator[None]:
+        """Mixed steps take a graph of at least that size, or else none."""
+        self._fewest_tokens = tokens
+        try:
+            yield
+        finally:
+            self._fewest_tokens = 0
+
+    def dispatch(self, stocks: Callable[[int], "Graph"], requests: int, tokens: int) -> "Graph":
+        """`stocks` gives vLLM's own choice for this batch, had it that many tokens."""
+        found = stocks(tokens)
+        if found.uniform_token_count is not None:
+            return found
+        padded = max(tokens, self._fewest_tokens)
+        if (graph := self._whole_for(requests, padded, found.num_active_loras)) is not None:
+            return graph
+        if padded > tokens and (found := stocks(padded)).cg_mode == CUDAGraphMode.NONE:
+            return dataclasses.replace(found, num_tokens=tokens)
+        return found
+
+    def _whole_for(self, requests: int, tokens: int, loras: int) -> "Graph | None":
+        batch, plans = self._batch, self._plans
+        if batch is None or plans is None or self._has_media(batch):
+            return None
+        rows, first = plans.rows(batch), bisect_left(self.whole, tokens, key=lambda g: g.num_tokens)
+        for graph in self.whole[first:]:
+            fits = graph.num_reqs >= requests and graph.num_active_loras == loras
+            if fits and graph in self.manager.graphs and plans.hold(graph, rows):
+                return graph
+        return None
+
+    def _has_media(self, batch: "BatchReqState") -> bool:
+        """Whether a prompt has an image or a sound that a whole graph might not see."""
+        cache = self._hooks.runner.encoder_cache
+        if cache is None or self._takes_media():
+            return False
+        prompts = (batch.req_ids[row] for row in batch.is_prefilling_np.nonzero()[0])
+        return any(cache.mm_features.get(name) for name in prompts)

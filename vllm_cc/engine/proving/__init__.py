@@ -1,0 +1,1 @@
+"""What the start-up proofs of our graphs share."""
