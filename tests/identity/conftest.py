@@ -11,7 +11,7 @@ from benchmarks.identity.script import SCENARIOS
 from vllm_cc.harness.arms import Arm
 
 REQUESTS_ON_GPU, REQUESTS_ON_CPU = 600, 24
-REBATCHED = "gold-rebatched"
+ONE_BY_ONE = "gold-one-by-one"
 
 
 class Replays:
@@ -43,8 +43,8 @@ class Replays:
         if alterations:
             variables = {"ALTERATIONS": alterations.replace(",", " ")}
             options = {"module": "tests.identity.altered_replay", "variables": variables}
-        elif arm == REBATCHED:
-            arm, options = "gold", {"more_flags": ("--max-num-batched-tokens", "96")}
+        elif arm == ONE_BY_ONE:
+            arm, options = "gold", {"more_flags": ("--max-num-seqs", "1")}
         elif arm == "gold-again":
             arm = "gold"
         elif arm == "patched":

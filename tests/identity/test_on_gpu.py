@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.identity.check import differences
 from benchmarks.identity.script import SCENARIOS, write_script
-from tests.identity.conftest import REBATCHED
+from tests.identity.conftest import ONE_BY_ONE
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
 
@@ -200,11 +200,11 @@ def test_whole_graphs_are_right_with_tile_planning_on(on_gpu, scenario, arm):
     "two-ranks-hybrid cc-aware",
 )
 def test_where_rounding_follows_the_batch_we_differ_no_more_than_stock_does(on_gpu, scenario, arm):
-    """The measure of stock's own rounding is stock with other steps: smaller ones."""
+    """Without drafts, stock convolves a prompt by one kernel alone and by another beside decodes."""
     expected, actual = on_gpu(scenario, "gold"), on_gpu(scenario, arm)
     gaps, noise = (
         gaps_between(expected, actual),
-        gaps_between(expected, on_gpu(scenario, REBATCHED)),
+        gaps_between(expected, on_gpu(scenario, ONE_BY_ONE)),
     )
     print(f"{len(gaps)} logprobs, mean gap {mean(gaps):.4f}, stock's own {mean(noise):.4f}")
     assert len(gaps) > 0.7 * len(noise) > 200 and mean(gaps) <= 1.5 * mean(noise)
