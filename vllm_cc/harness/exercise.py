@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 
@@ -15,13 +16,16 @@ Body = Mapping[str, object]
 _COMPLETIONS, _CHAT, _POOLING = "/v1/completions", "/v1/chat/completions", "/pooling"
 _TIMEOUT_S = 1800
 _OUTPUT_TOKENS = 6
+_DRAINING = 80
 # Every vocabulary has these, and few keep special tokens among them.
 _TOKENS = range(1000, 1200)
+_TOP_P: Body = {"temperature": 0.7, "top_p": 0.9, "top_k": -1}
+_TOP_K: Body = {"temperature": 0.7, "top_p": 1, "top_k": 20}
 _SAMPLINGS: tuple[Body, ...] = (
     {"temperature": 0},
     {"temperature": 1, "top_p": 1, "top_k": -1},
-    {"temperature": 0.7, "top_p": 0.9, "top_k": -1},
-    {"temperature": 0.7, "top_p": 1, "top_k": 20},
+    _TOP_P,
+    _TOP_K,
     {"temperature": 0.7, "top_p": 0.9, "top_k": 20, "min_p": 0.05, "seed": 1},
     {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5},
     {"logit_bias": {str(_TOKENS[0]): 1}, "min_tokens": 2, "bad_words": ["the"]},
@@ -39,22 +43,30 @@ def sizes_to(most: int) -> list[int]:
 
 def waves(longest_prompt: int, most_requests: int) -> Iterator[list[Body]]:
     """The requests of one wave are sent at once."""
-    draw = random.Random(0)
+    draw, room = random.Random(0), _OUTPUT_TOKENS + max(0, longest_prompt - 8)
 
     def request(length: int, sampling: Body, tokens: int = _OUTPUT_TOKENS) -> Body:
         prompt = draw.choices(_TOKENS, k=min(length, longest_prompt))
         return {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, **sampling}
 
-    for length in sizes_to(longest_prompt):
+    for length in [*sizes_to(longest_prompt), max(1, longest_prompt - 1)]:
         yield [request(length, _SAMPLINGS[0], tokens=2)]
     yield from [[request(longest_prompt, _SAMPLINGS[0])]] * 2  # The second finds its prefix cached.
     for sampling in _SAMPLINGS:
         yield [request(8, sampling, tokens=3)]
     for count in sizes_to(most_requests)[1:]:
         yield [request(8, _SAMPLINGS[count % 2 * 4]) for _ in range(count)]
-    # Long prompts that arrive while others decode.
-    lengths = sizes_to(longest_prompt)
-    yield [request(draw.choice(lengths), each) for each in _SAMPLINGS[:most_requests]]
+    # Top-p and top-k have kernels for each size of batch. These end one by one, to meet them all.
+    count = min(most_requests, _DRAINING)
+    lasting = [min(room, 1 + count // 4 + max(0, count // 2 - n)) for n in range(count)]
+    for kinds in ([_TOP_P], [_TOP_K], [_TOP_P, _TOP_K]):
+        yield [request(8, kinds[n % len(kinds)], tokens) for n, tokens in enumerate(lasting)]
+    # Prompts that arrive while others decode, for steps of odd and even sizes in every range.
+    for _ in range(1 + min(most_requests // 8, 4)):
+        yield [
+            request(round(longest_prompt ** math.sqrt(draw.random())), sampling)
+            for sampling in _SAMPLINGS[:most_requests]
+        ]
 
 
 def exercise(

@@ -14,6 +14,7 @@ def test_the_waves_reach_the_limits_and_stay_within_them(longest, most):
     waves = list(exercise.waves(longest, most))
     lengths = {len(body["prompt"]) for wave in waves for body in wave}
     assert (min(lengths), max(lengths)) == (1, longest)
+    assert all(len(b["prompt"]) + b["max_tokens"] <= longest + 6 for w in waves for b in w)
     assert most / 2 < max(map(len, waves)) <= most
 
 

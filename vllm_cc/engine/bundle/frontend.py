@@ -5,12 +5,13 @@ import json
 import logging
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm import envs
 
-from vllm_cc.engine.bundle import caches, facts, options
+from vllm_cc.engine.bundle import caches, facts, options, seams
 from vllm_cc.engine.bundle.opening import OpenBundle
 from vllm_cc.engine.timeline import frontend as timeline
 from vllm_cc.engine.timeline import phases
@@ -44,8 +45,18 @@ def open_here(path: Path, pinned: str | None) -> OpenBundle:
 
 
 def config_for_warming(make: Callable[[], "VllmConfig"], folder: Path) -> "VllmConfig":
-    vllm_config = make()
+    with ExitStack() as stack:
+        if seams.QUICK_FACTS.check():
+            stack.enter_context(seams.INSPECT_APART.wrapped(_inspect_here))
+        vllm_config = make()
     made_for = facts.of_host(read_at_start()) | facts.of_model(vllm_config.model_config)
     (folder / facts.FACTS_FILE).write_text(json.dumps(made_for))
     vllm_config.additional_config[options.WORKER_KEY] = {"folder": str(folder)}
     return vllm_config
+
+
+def _inspect_here(apart: Callable[..., object], inspect: Callable[[], object]) -> object:
+    """vLLM keeps a model's imports out of a process that may fork. This one spawns its engine."""
+    if os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "spawn":
+        return inspect()
+    return apart(inspect)

@@ -24,4 +24,12 @@ TUNING = Feature(
     IN_WORKER.name, (USES_STORE, TUNING_FILE, ATTACH_STORE, TUNER), IN_WORKER.without_it
 )
 
-FEATURES = (IN_WORKER, TUNING)
+INSPECT_APART = Seam(
+    "vllm.model_executor.models.registry:_run_in_subprocess",
+    "spare `vllm-cc warm` a round of imports for each model",
+    "model facts that come with vLLM",
+    "fn",
+)
+QUICK_FACTS = Feature("reading a model's facts in place", (INSPECT_APART,), "warming takes longer")
+
+FEATURES = (IN_WORKER, TUNING, QUICK_FACTS)
