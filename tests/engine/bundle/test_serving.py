@@ -72,7 +72,9 @@ def test_two_ranks_start_from_it_locked_down_and_say_what_they_say_without(
     seen = json.loads(done.stdout)
     log, manifest = seen.pop("log"), seen.pop("manifest")
     assert manifest["digests"]["cache"] == warmed.digest and len(manifest["workers"]) == 2
-    assert "beyond the bundle: nothing" in log and not re.search("made (for|with)", log)
+    assert "beyond the bundle: nothing" in log and not re.search(
+        "made (for|with)|afresh|vLLM again", log
+    )
     # With two ranks, even the preview has torch.compile build a few functions.
     held = "\n".join(entry.path for entry in warmed.index.files)
     assert re.search(r"(?m)^inductor/.*\.so$", held) and "vllm/modelinfos/" in held

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm_cc.engine.bundle import options
+from vllm_cc.engine.bundle import head_start, options
 from vllm_cc.engine.startup.flags import CONFIG_KEY
 from vllm_cc.policy.settings import read_settings
 
@@ -17,6 +17,16 @@ if TYPE_CHECKING:
 
 
 def create_config(make: Callable[[], "VllmConfig"], args: "EngineArgs") -> "VllmConfig":
+    vllm_config = _config(make, args)
+    extra = vllm_config.additional_config
+    has_bundle = isinstance(extra, dict) and options.WORKER_KEY in extra
+    spawns = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "spawn"
+    if not (has_bundle and spawns) or vllm_config.parallel_config.data_parallel_backend == "ray":
+        head_start.dismiss()
+    return vllm_config
+
+
+def _config(make: Callable[[], "VllmConfig"], args: "EngineArgs") -> "VllmConfig":
     extra = args.additional_config
     given = extra.get(CONFIG_KEY, {}) if isinstance(extra, dict) else {}
     # One of several API servers has its parent's variables, and starts no engine.
