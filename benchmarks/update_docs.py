@@ -17,6 +17,7 @@ from benchmarks.loader import report as loader_report
 from benchmarks.production import report as production_report
 from benchmarks.results_file import RESULTS_DIR, read_results
 from benchmarks.serving import report
+from benchmarks.startup import summary as startup_summary
 from benchmarks.validation import cells
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -69,6 +70,7 @@ BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "best-stock": ("production", production_report.best_stock_table),
     "validation": ("validation", cells.table),
     "loader": ("loader", loader_report.table),
+    "startup": ("startup", startup_summary.report),
     "kv": ("kv", kv_report.table),
     "emulator": ("emulator", benchmark_emulator.table),
     "soak": ("soak", benchmark_soak.table),

@@ -5,9 +5,15 @@ from typing import Any
 
 from benchmarks.tables import grid, with_range
 
+WARM = "warm"
 STOCK_COLD, STOCK_WARM, OURS_COLD, BUNDLE = "stock-cold", "stock-warm", "ours-cold", "bundle"
 STARTS = (STOCK_COLD, STOCK_WARM, OURS_COLD, BUNDLE)
 TARGETED = ("8b", "hybrid-moe")
+_RATIOS = {
+    "speedup_vs_stock_cold": (STOCK_COLD, BUNDLE),
+    "speedup_vs_stock_warm": (STOCK_WARM, BUNDLE),
+    "time_without_bundle_vs_stock": (OURS_COLD, STOCK_COLD),
+}
 _WORSE = {
     "speedup_vs_stock_cold": min,
     "speedup_vs_stock_warm": min,
@@ -21,24 +27,42 @@ Rounds = dict[str, list[dict[str, Any]]]
 
 
 def figures(rounds: Rounds) -> dict[str, float]:
-    seconds = {name: median(each["first_token_s"] for each in rounds[name]) for name in STARTS}
-    tokens = [each["tokens"] for name in (OURS_COLD, BUNDLE) for each in rounds[name]]
-    return {
-        "speedup_vs_stock_cold": seconds[STOCK_COLD] / seconds[BUNDLE],
-        "speedup_vs_stock_warm": seconds[STOCK_WARM] / seconds[BUNDLE],
-        "compiles_after_ready": max(len(each["compiled_after_ready"]) for each in rounds[BUNDLE]),
-        "time_without_bundle_vs_stock": seconds[OURS_COLD] / seconds[STOCK_COLD],
-        "same_tokens": int(all(each == tokens[0] for each in tokens)),
-    }
+    """Those for which it has the starts. A ratio keeps to runs that have both, if any has."""
+    found = {}
+    for name, (above, below) in _RATIOS.items():
+        one, other = _runs(rounds, above), _runs(rounds, below)
+        if one and other:
+            runs = one & other or one | other
+            found[name] = _seconds(rounds[above], runs) / _seconds(rounds[below], runs)
+    if compiled := _all(rounds, BUNDLE, "compiled_after_ready"):
+        found["compiles_after_ready"] = max(map(len, compiled))
+    without, with_bundle = _all(rounds, OURS_COLD, "tokens"), _all(rounds, BUNDLE, "tokens")
+    if without and with_bundle:
+        found["same_tokens"] = int(all(each == without[0] for each in without + with_bundle))
+    return found
+
+
+def _all(rounds: Rounds, start: str, key: str) -> list[Any]:
+    return [each[key] for each in rounds.get(start, []) if key in each]
+
+
+def _runs(rounds: Rounds, start: str) -> set[int]:
+    return set(_all(rounds, start, "run"))
+
+
+def _seconds(starts: list[dict[str, Any]], runs: set[int]) -> float:
+    return median(each["first_token_s"] for each in starts if each["run"] in runs)
 
 
 def headline(shapes: dict[str, Rounds]) -> dict[str, float]:
-    """The worse of the two shapes, once both have every start. A rehearsal has its own shape's."""
+    """The worse of the two shapes, for each figure that both have. A rehearsal has its shape's."""
     names = TARGETED if shapes.keys() & set(TARGETED) else tuple(shapes)
-    if not names or not all(shapes.get(name, {}).get(start) for name in names for start in STARTS):
-        return {}
-    found = [figures(shapes[name]) for name in names]
-    return {name: round(worse(each[name] for each in found), 3) for name, worse in _WORSE.items()}
+    found = [figures(shapes.get(name, {})) for name in names]
+    return {
+        name: round(worse(each[name] for each in found), 3)
+        for name, worse in _WORSE.items()
+        if found and all(name in each for each in found)
+    }
 
 
 def table(shapes: dict[str, Rounds]) -> str:
@@ -50,3 +74,29 @@ def table(shapes: dict[str, Rounds]) -> str:
         (f"`{s}`", *(cell(each.get(name, [])) for name in STARTS)) for s, each in shapes.items()
     ]
     return grid(("Seconds to the first token", *STARTS), rows)
+
+
+def report(results: dict[str, Any]) -> str:
+    """For the docs: each run's conditions and table, after the headline."""
+    profiles = ", ".join(f"`{name}`" for name in results["profiles"])
+    emulation = f"emulated, by {profiles}" if profiles else "no emulation"
+    rows = [(f"`{name}`", f"{value:g}") for name, value in results["headline"].items()]
+    parts = [f"On {results['hardware']['gpu']}; {emulation}.", grid(("Headline", "Measured"), rows)]
+    for number, run in enumerate(results["runs"]):
+        shapes = {
+            shape: {name: [s for s in each if s["run"] == number] for name, each in rounds.items()}
+            for shape, rounds in results["shapes"].items()
+        }
+        parts += [_conditions(run, shapes), table(shapes), f"```sh\n{run['command']}\n```"]
+    return "\n\n".join(parts)
+
+
+def _conditions(run: dict[str, Any], shapes: dict[str, Rounds]) -> str:
+    cores = {name: n for r in shapes.values() for name in STARTS for n in _all(r, name, "cores")}
+    listed = ", ".join(f"{name} {cores[name]}" for name in STARTS if name in cores)
+    order = "side by side with a fixed KV cache" if run["side_by_side"] else "one at a time"
+    cache = "in" if run["cached"] else "out of"
+    origin = " The bundles were made on another machine." * run["bundles_from_elsewhere"]
+    return (
+        f"Starts ran {order}, with the checkpoint {cache} the page cache. Cores: {listed}.{origin}"
+    )
