@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from benchmarks.pacer.process import PacerProcess, make_certificate
 from tests.attest import stand_in
 from tests.attest.vm import failures, flipped, nvml_of, outcomes, running_vm
-from tests.servers import API_KEY, START_TIMEOUT_S, launch, serving
+from tests.servers import API_KEY, START_TIMEOUT_S, importing_from, launch, serving
 from vllm_cc.attest import form
 from vllm_cc.attest.digests import folder_digests
 from vllm_cc.attest.fetch import check_server
@@ -37,8 +37,10 @@ def attesting(tmp_path_factory, seeded_model):
         flags = ["--cc-aware", "--cc-attest", "--cc-attest-source", str(vm.path), *SMALL]
         flags += ["--cc-attest-tls-cert", str(certificate), "--api-key", API_KEY]
         flags += ["--hf-token", "hf_hush"]
+        # As in our image, which does not have the `attest` extra.
+        (folder / "sitecustomize.py").write_text("import sys; sys.modules['dcap_qvl'] = None")
         with (
-            serving(folder, *flags, model=model, **nvml_of(vm)) as server,
+            serving(folder, *flags, model=model, **importing_from(folder), **nvml_of(vm)) as server,
             PacerProcess(server.url, "--tls-cert", certificate, "--tls-key", key) as pacer,
             httpx.Client(base_url=server.url, trust_env=False, timeout=120) as client,
         ):

@@ -32,7 +32,7 @@ _HEADERS = {"Cache-Control": "no-store"}
 def install(options: Options) -> None:
     if not options.manifest_only:
         # Now, and not after minutes of loading.
-        require_extra()
+        require_extra(only_to_sign=True)
         quoting.find_source(options.quote_source)
         if options.tls_certificate:
             _tls_key_reader(options.tls_certificate, can_change=False)
