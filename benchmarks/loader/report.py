@@ -9,7 +9,7 @@ _STARTS = ("Loader", "Whole start, s", "KV cache, tokens")
 _HEADLINE = {
     "speedup_vs_best_stock": (
         "Speed-up over vLLM's fastest loader, at the largest size",
-        "at least 2",
+        "at least 2; 1 at the others",
     ),
     "share_of_bridge": ("Share of the bridge's bandwidth that is used", "at least 0.7"),
     "kv_cache_vs_stock": ("Size of the KV cache, over stock's", "1"),
