@@ -15,6 +15,8 @@ class Note:
     seams: list[str] = field(default_factory=list)
     related: list[str] = field(default_factory=list)
     limits: str = ""
+    trial: str = ""
+    compilation: dict[str, object] = field(default_factory=dict)
 
 
 def note_of(patch: Patch) -> Note:

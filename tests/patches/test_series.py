@@ -1,9 +1,11 @@
 """The series itself, the scratch copy and the fit report."""
 
 import json
+import re
 import shutil
 import subprocess
 import tomllib
+from unittest.mock import Mock
 
 import pytest
 
@@ -77,8 +79,9 @@ def test_fit_names_what_has_moved(tree, capsys):
     )
     assert main(["fit", str(tree), "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
-    first, *others = report["patches"].values()
-    assert "vllm/platforms/cuda.py differs" in first and not any(others)
+    for patch, why in zip(SERIES, report["patches"].values(), strict=True):
+        touches = "vllm/platforms/cuda.py" in [diff.path for diff in patch.diffs]
+        assert "vllm/platforms/cuda.py differs" in why if touches else why is None
     seams = {target.rpartition(".")[2]: why for target, why in report["seams"].items()}
     assert seams["create_engine_config"] is None
     assert "takes (group)" in seams["add_cli_args"] and "gone" in seams["from_cli_args"]
@@ -112,3 +115,17 @@ def test_the_supported_versions_are_copied_from_one_place():
 def test_fit_refuses_what_is_no_vllm(capsys, vllm, cause):
     assert main(["fit", vllm]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_wide_graphs_step_aside_for_the_sizes_of_their_patch():
+    from vllm_cc.engine.graphs.wide import wider_sizes
+
+    def added_to(widest):
+        config = Mock(scheduler_config=Mock(max_num_batched_tokens=8192, max_num_seqs=1024))
+        config.model_config.max_model_len = 4096
+        config.compilation_config.prefill_cudagraph_capture_token_sizes = [1, widest]
+        return wider_sizes(config)
+
+    [patch] = [patch for patch in SERIES if "wider prefill graphs" in patch.subject]
+    patched = int(re.findall(r"max_prefill_tokens=(\d+)", patch.path.read_text())[-1])
+    assert added_to(512)[-1] == patched and added_to(patched) == []

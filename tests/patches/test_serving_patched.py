@@ -70,6 +70,10 @@ def test_our_path_runs_and_gives_transformers_tokens(server):
         assert total(samples, "vllm_cc:crossings_total", direction=direction) > 0
 
 
+def test_catch_up_steps_aside(server):
+    assert "This vLLM catches up by itself" in server.log_file.read_text()
+
+
 def test_the_health_check_generates_one_token(server):
     before = total(server.metrics(), "vllm:generation_tokens_total")
     assert check_health(server, API_KEY).returncode == 0

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 
 _WIDENING = 2
+# A vLLM with our patch for wider graphs has this many tokens already, and so gets no more.
+_MOST_TOKENS = 1024
 _MOST_GRAPHS = 16
 _ALIGNMENT = 8
 _MOST_TOKENS = 4096
@@ -32,6 +34,7 @@ def wider_sizes(vllm_config: "VllmConfig", widening: int = _WIDENING) -> list[in
     largest = max(own_sizes(vllm_config), default=0)
     scheduler = vllm_config.scheduler_config
     fullest_step = min(
+        _MOST_TOKENS,
         scheduler.max_num_batched_tokens,
         scheduler.max_num_seqs * vllm_config.model_config.max_model_len,
     )

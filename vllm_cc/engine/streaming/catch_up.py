@@ -8,6 +8,7 @@ into one chunk, which costs little more than one token.
 
 import asyncio
 import functools
+import logging
 import os
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
@@ -17,6 +18,8 @@ from vllm_cc.engine.streaming import seams
 if TYPE_CHECKING:
     from vllm.v1.engine import EngineCoreOutputs
     from vllm.v1.engine.core_client import AsyncMPClient
+
+logger = logging.getLogger("vllm.cc")
 
 _MORE_THAN_ANY_STEP = 1 << 20
 # A new request needs about this many turns of the loop to reach the engine.
@@ -30,9 +33,13 @@ def install() -> None:
 
 @functools.cache
 def _wrap() -> bool:
-    if fits := seams.CATCH_UP.check():
-        seams.NEXT_OUTPUTS.wrap(_next_outputs)
-    return fits
+    if not seams.CATCH_UP.check():
+        return False
+    if hasattr(seams.NEXT_OUTPUTS.owner, seams.SIGN_OF_PATCH):
+        logger.info("This vLLM catches up by itself, so vllm-cc leaves that to it.")
+        return False
+    seams.NEXT_OUTPUTS.wrap(_next_outputs)
+    return True
 
 
 async def _next_outputs(

@@ -18,6 +18,8 @@ SLICE_SIZE = Seam(
     "self",
     "VLLM_V1_OUTPUT_PROC_CHUNK_SIZE",
 )
+# What the client of a vLLM with our patch for this has.
+SIGN_OF_PATCH = "has_output_backlog"
 CATCH_UP = Feature("catch-up", (NEXT_OUTPUTS, SLICE_SIZE), "first tokens may be slow under load")
 
 FEATURES = (CATCH_UP,)
