@@ -16,6 +16,7 @@ from benchmarks.kv import report as kv_report
 from benchmarks.loader import report as loader_report
 from benchmarks.production import report as production_report
 from benchmarks.results_file import RESULTS_DIR, read_results
+from benchmarks.series import report as series_report
 from benchmarks.serving import report
 from benchmarks.startup import summary as startup_summary
 from benchmarks.validation import cells
@@ -77,13 +78,16 @@ BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "pacer": ("pacer", benchmark_pacer.table),
     "pacer-load": ("pacer_load", benchmark_pacer_load.table),
     "link": ("link", benchmark_link.table),
+    "series": ("series", series_report.table),
 }
 
 
 def with_current_figures(page: str) -> str:
     def fill(block: re.Match[str]) -> str:
         file, table = BLOCKS[block[2]]
-        return f"{block[1]}{table(read_results(RESULTS_DIR / f'{file}.json')).strip()}\n{block[3]}"
+        path = RESULTS_DIR / f"{file}.json"
+        figures = table(read_results(path)).strip() if path.exists() else "Not measured yet."
+        return f"{block[1]}{figures}\n{block[3]}"
 
     return _BLOCK.sub(fill, page)
 

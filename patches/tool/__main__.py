@@ -9,6 +9,7 @@ from pathlib import Path
 
 from patches.tool import download, fit
 from patches.tool.fork import BASE_TAG, export_fork, make_fork
+from patches.tool.measured import RESULTS
 from patches.tool.notes import retiring_patches
 from patches.tool.pin import pinned_files
 from patches.tool.pull_request import pull_request
@@ -64,7 +65,7 @@ def run_pr(args: argparse.Namespace) -> int:
         raise CcError("a pull request is for one patch")
     root = installed_root()
     print(f"Running the tests of {patch.path.name}, without it and with it.", file=sys.stderr)
-    print(pull_request(patch, root, metadata.version("vllm")))
+    print(pull_request(patch, root, metadata.version("vllm"), args.results))
     return 0
 
 
@@ -107,6 +108,7 @@ def _parser() -> argparse.ArgumentParser:
 
     request = commands.add_parser("pr", help="run a patch's tests, and print a pull request's text")
     request.add_argument("number", metavar="N", help="the patch's place in the series")
+    request.add_argument("--results", type=_path, default=RESULTS, help="benchmark_series's file")
     request.set_defaults(run=run_pr)
 
     pin = commands.add_parser("pin", help="copy vllm_cc/supported.py's versions where they recur")

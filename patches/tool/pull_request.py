@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from patches.tool.measured import speed_of
 from patches.tool.notes import note_of
 from patches.tool.scratch import write_scratch
 from patches.tool.series import Patch, changes_of
@@ -17,11 +18,12 @@ _DISCLOSURE = (
 )
 
 
-def pull_request(patch: Patch, root: Path, version: str) -> str:
+def pull_request(patch: Patch, root: Path, version: str, results: Path) -> str:
     """It runs the patch's tests on the vLLM in `root`, without the patch and with it."""
     note, paths = note_of(patch), [diff.path for diff in patch.diffs]
     tests = [path for path in paths if path.startswith("tests/")]
     motivation, *changes = patch.description.split("\n\n")
+    speed = speed_of(patch, results) if note.trial else ""
     before, after = _summaries(patch, root, tests)
     related = "\n".join(f"- {line}" for line in note.related)
     parts = [
@@ -34,6 +36,7 @@ def pull_request(patch: Patch, root: Path, version: str) -> str:
         "### Result",
         f"```bash\npytest {' '.join(tests)}\n```",
         f"On vLLM {version}:\n\n- Without the change: `{before}`\n- With it: `{after}`",
+        speed,
         "### Details",
         note.limits,
         f"Related:\n\n{related}" if related else "",

@@ -30,7 +30,8 @@ def ask(folder, claim, number="1"):
     (folder / "one.patch").write_text(MESSAGE + test + new_file("vllm/new.py", "pass"))
     (folder / "series").write_text("one.patch\none.patch\n")
     (folder / "notes.toml").write_text(
-        '["[Bugfix] Add a file whose name is so long that git folds the line"]\nrelated = ["#7"]'
+        '["[Bugfix] Add a file whose name is so long that git folds the line"]\n'
+        'related = ["#7"]\ntrial = "decode"'
     )
     return main(["--patches", str(folder), "pr", number])
 
@@ -44,6 +45,7 @@ def test_it_has_the_message_the_real_results_and_the_disclosure(tmp_path, capsys
         "pytest tests/test_new.py",
         "Without the change: `1 failed in",
         "With it: `1 passed in",
+        "Its effect on speed is unmeasured.\n\n### Details",
         "- #7",
         "AI assistance was used",
     ):
