@@ -113,7 +113,8 @@ def test_export_refuses_to_lose_work(forked, capsys, mishap, cause):
 
 
 def test_a_patch_that_does_not_apply_waits_to_be_mended(shop, capsys):
-    (shop.source / EDITED).write_text("rewritten = True\n")
+    file = shop.source / EDITED
+    file.write_text(file.read_text().replace("_nvml_confidential_compute_enabled", "renamed"))
     assert shop.make_fork() == 2
     assert shop.run("export") == 2
     errors = capsys.readouterr().err
