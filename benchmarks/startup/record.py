@@ -37,6 +37,11 @@ class Record:
             self.body = {name: earlier[name] for name in self.body}
         self._run, self._began = len(self.body["runs"]), time.monotonic()
         self.body["runs"].append({"command": command_line(), **conditions})
+        # Starts that had a machine to themselves can be compared across runs. Others can't.
+        is_apart = conditions["side_by_side"] or conditions["bundles_from_elsewhere"]
+        self._group = (
+            f"run {self._run}" if is_apart else "alone" + ", cached" * conditions["cached"]
+        )
         self.has_failed = False
 
     def note_flags(self, shape: str, flags: list[str]) -> None:
@@ -56,7 +61,7 @@ class Record:
                         self.body["bundles"][shape] = entry
                     elif not entry:
                         self.body["shapes"].setdefault(shape, {}).setdefault(part, []).append(entry)
-                    entry |= when | found
+                    entry |= when | {"group": self._group} | found
                     self._save()
         except Exception as error:
             print(f"{shape} {part} failed: {error}", flush=True)

@@ -27,13 +27,11 @@ Rounds = dict[str, list[dict[str, Any]]]
 
 
 def figures(rounds: Rounds) -> dict[str, float]:
-    """Those for which it has the starts. A ratio keeps to runs that have both, if any has."""
+    """Those for which it has the starts. A ratio is of starts that had the same conditions."""
     found = {}
     for name, (above, below) in _RATIOS.items():
-        one, other = _runs(rounds, above), _runs(rounds, below)
-        if one and other:
-            runs = one & other or one | other
-            found[name] = _seconds(rounds[above], runs) / _seconds(rounds[below], runs)
+        if groups := _groups(rounds, above) & _groups(rounds, below):
+            found[name] = _seconds(rounds[above], groups) / _seconds(rounds[below], groups)
     if compiled := _all(rounds, BUNDLE, "compiled_after_ready"):
         found["compiles_after_ready"] = max(map(len, compiled))
     without, with_bundle = _all(rounds, OURS_COLD, "tokens"), _all(rounds, BUNDLE, "tokens")
@@ -46,12 +44,12 @@ def _all(rounds: Rounds, start: str, key: str) -> list[Any]:
     return [each[key] for each in rounds.get(start, []) if key in each]
 
 
-def _runs(rounds: Rounds, start: str) -> set[int]:
-    return set(_all(rounds, start, "run"))
+def _groups(rounds: Rounds, start: str) -> set[str]:
+    return set(_all(rounds, start, "group"))
 
 
-def _seconds(starts: list[dict[str, Any]], runs: set[int]) -> float:
-    return median(each["first_token_s"] for each in starts if each["run"] in runs)
+def _seconds(starts: list[dict[str, Any]], groups: set[str]) -> float:
+    return median(each["first_token_s"] for each in starts if each["group"] in groups)
 
 
 def headline(shapes: dict[str, Rounds]) -> dict[str, float]:

@@ -17,7 +17,7 @@ from vllm_cc.errors import CcError
 
 def rounds(*seconds, compiled=(), tokens=1):
     found = {
-        name: [{"first_token_s": s * scale, "tokens": [1], "run": 0} for scale in (0.5, 1, 3)]
+        name: [{"first_token_s": s * scale, "tokens": [1], "group": "a"} for scale in (0.5, 1, 3)]
         for name, s in zip(summary.STARTS, seconds, strict=True)
     }
     for each in found["bundle"]:
@@ -43,9 +43,11 @@ def test_each_headline_is_the_worse_shapes():
 
 def test_another_machines_start_counts_for_tokens_and_not_for_speed():
     shape = rounds(120, 80, 132, 40)
-    shape["bundle"] += [{"first_token_s": 1, "tokens": [2], "run": 1}] * 9
+    shape["bundle"] += [{"first_token_s": 1, "tokens": [2], "group": "b"}] * 9
     found = summary.figures(shape)
     assert (found["speedup_vs_stock_cold"], found["same_tokens"]) == (3, 0)
+    del shape["bundle"][:3]
+    assert "speedup_vs_stock_cold" not in summary.figures(shape)
 
 
 def test_the_starts_that_a_ratio_compares_have_as_many_cores_and_share_none():
