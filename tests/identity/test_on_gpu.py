@@ -200,7 +200,7 @@ def test_whole_graphs_are_right_with_tile_planning_on(on_gpu, scenario, arm):
     "two-ranks-hybrid cc-aware",
 )
 def test_where_rounding_follows_the_batch_we_differ_no_more_than_stock_does(on_gpu, scenario, arm):
-    """Without drafts, stock convolves a prompt by one kernel alone and by another beside decodes."""
+    """Without drafts, stock convolves a prompt with another kernel when decodes are beside it."""
     expected, actual = on_gpu(scenario, "gold"), on_gpu(scenario, arm)
     gaps, noise = (
         gaps_between(expected, actual),
