@@ -132,6 +132,8 @@ def engine(config_for, monkeypatch):
     ("settings", "whole", "pieces"),
     [
         ({}, 1024, 0),
+        ({"largest": 256}, 1024, 0),
+        ({"largest": 1024}, 1024, 0),
         ({"switches": "mixed-graphs"}, 512, 0),
         ({"switches": ""}, 0, 512),
         ({"is_target": False}, 0, 512),
@@ -149,7 +151,7 @@ def test_each_attention_gets_whole_graphs_as_far_as_it_can_and_then_pieces(
     made = engine(**settings)
     assert [max(made.sizes(mode), default=0) for mode in ("FULL", "PIECEWISE")] == [whole, pieces]
     assert not set(made.sizes("FULL")) & set(made.sizes("PIECEWISE"))
-    assert len(made.wanted()) <= 2 + 64 + 16
+    assert len(made.wanted()) <= 2 + settings.get("largest", 512) // 8 + 16
 
 
 def test_a_back_end_that_splits_prompts_off_is_not_believed_when_it_declares_always(engine):

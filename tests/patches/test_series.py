@@ -118,13 +118,17 @@ def test_fit_refuses_what_is_no_vllm(capsys, vllm, cause):
 
 
 def test_wide_graphs_step_aside_for_the_sizes_of_their_patch():
-    from vllm_cc.engine.graphs.wide import wider_sizes
+    from vllm_cc.engine.graphs.wide import sizes_for
 
     def added_to(widest):
         config = Mock(scheduler_config=Mock(max_num_batched_tokens=8192, max_num_seqs=1024))
         config.model_config.max_model_len = 4096
         config.compilation_config.prefill_cudagraph_capture_token_sizes = [1, widest]
-        return wider_sizes(config)
+        config.parallel_config = SimpleNamespace(tensor_parallel_size=1)
+        vars(config.model_config).update(
+            is_moe=False, is_hybrid=False, get_hidden_size=lambda: 4096
+        )
+        return sizes_for(config)
 
     [patch] = [patch for patch in SERIES if "wider prefill graphs" in patch.subject]
     patched = int(re.findall(r"max_prefill_tokens=(\d+)", patch.path.read_text())[-1])

@@ -13,11 +13,10 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 
 _WIDENING = 2
-# A vLLM with our patch for wider graphs has this many tokens already, and so gets no more.
-_MOST_TOKENS = 1024
 _MOST_GRAPHS = 16
 _ALIGNMENT = 8
-_MOST_TOKENS = 4096
+# A vLLM with our patch for wider graphs has the fewest already.
+_FEWEST_TOKENS, _MOST_TOKENS = 1024, 4096
 # A layer's work for a token is near 30 * hidden_size^2 operations in most models, and the host's
 # work for a layer does not depend on its size. So the GPU limits a step once tokens *
 # hidden_size^2 / ranks passes a constant. Experts and recurrent layers cost the host more.
@@ -34,7 +33,6 @@ def wider_sizes(vllm_config: "VllmConfig", widening: int = _WIDENING) -> list[in
     largest = max(own_sizes(vllm_config), default=0)
     scheduler = vllm_config.scheduler_config
     fullest_step = min(
-        _MOST_TOKENS,
         scheduler.max_num_batched_tokens,
         scheduler.max_num_seqs * vllm_config.model_config.max_model_len,
     )
@@ -49,14 +47,14 @@ def sizes_for(vllm_config: "VllmConfig") -> list[int]:
 
 def reaches_far(vllm_config: "VllmConfig") -> bool:
     """Then there must be fewer small graphs, or all would take too long to capture."""
-    return sizes_for(vllm_config) != wider_sizes(vllm_config)
+    return len(sizes_for(vllm_config)) > len(wider_sizes(vllm_config))
 
 
 def _widening_for(vllm_config: "VllmConfig") -> int:
     model, ranks = vllm_config.model_config, vllm_config.parallel_config.tensor_parallel_size
     work = _HOST_BOUND_WORK["intricate" if model.is_moe or model.is_hybrid else "plain"]
-    tokens = min(_MOST_TOKENS, work * ranks / model.get_hidden_size() ** 2)
-    largest, widening = max(own_sizes(vllm_config), default=_MOST_TOKENS), _WIDENING
+    tokens = min(_MOST_TOKENS, max(_FEWEST_TOKENS, work * ranks / model.get_hidden_size() ** 2))
+    largest, widening = max(own_sizes(vllm_config), default=_MOST_TOKENS), 1
     while 2 * widening * largest <= tokens:
         widening *= 2
     return widening
