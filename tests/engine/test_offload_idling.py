@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 
 from vllm_cc.bridge.kv.lane import Channel
 from vllm_cc.engine.offload.idling import Idling
+from vllm_cc.engine.offload.step import OffloadStep
+from vllm_cc.engine.runner import RunnerHooks
 
 
 def pauses(tokens_by_step, in_flight, engines=1):
@@ -27,3 +29,17 @@ def test_no_pause_holds_up_a_step_that_is_in_flight_or_another_engine(steps, in_
     for number in pauses(steps, in_flight):
         assert not any(steps[number - in_flight : number + 1])
     assert pauses(steps, in_flight, engines=2) == []
+
+
+def test_slices_yield_to_both_halves_of_a_step_but_not_to_an_empty_one(monkeypatch):
+    monkeypatch.setattr("vllm_cc.engine.offload.step.flush_before_overwrite", lambda step: None)
+    parallel = SimpleNamespace(data_parallel_size=1)
+    config = SimpleNamespace(parallel_config=parallel, max_concurrent_batches=2)
+    hooks, channel = RunnerHooks(SimpleNamespace(switches=()), config), Channel()
+    channel.copies_stall_launches = True
+    methods = dict.fromkeys(("execute_model", "sample_tokens"), lambda _: channel._is_launching)
+    hooks.bind(runner := SimpleNamespace(**methods))
+    OffloadStep(hooks).mover = SimpleNamespace(channel=channel)
+    assert runner.execute_model(SimpleNamespace(total_num_scheduled_tokens=8))
+    assert runner.sample_tokens(None)
+    assert not runner.execute_model(SimpleNamespace(total_num_scheduled_tokens=0))

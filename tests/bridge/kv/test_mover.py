@@ -4,7 +4,7 @@ import random
 import re
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from operator import itemgetter
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from vllm_cc.bridge.kv.host_pool import allocate_rows
 from vllm_cc.bridge.kv.lane import Blocks
 from vllm_cc.bridge.kv.layout import Layout
 from vllm_cc.bridge.kv.mover import Mover
-from vllm_cc.bridge.kv.trial import try_round_trip
+from vllm_cc.bridge.kv.trial import copies_stall_launches, try_round_trip
 from vllm_cc.bridge.port import HostPort
 from vllm_cc.errors import CcError
 
@@ -232,3 +232,66 @@ def test_no_file_backs_the_pool_and_no_dump_or_child_gets_it():
             break
     assert backing == ["rw-p", "00000000", "00:00", "0"]
     assert {"dd", "dc"} <= set(entry.partition("VmFlags:")[2].split())
+
+
+class LockingPort(HostPort):
+    """A copy takes a while, and may hold a lock that launches need, as the emulator's `harsh`."""
+
+    def __init__(self, stalls, copy_s):
+        self.copies, self._copy_s, self._lock = 0, copy_s, threading.Lock()
+        self._held_by_copies = self._lock if stalls else nullcontext()
+
+    def copy_in(self, target, source, size, stream):
+        with self._held_by_copies:
+            self.copies += 1
+            time.sleep(self._copy_s)
+            ctypes.memmove(target, source, size)
+
+    def launching_on(self, stream):
+        return self._lock
+
+
+@pytest.mark.parametrize("stalls", [True, False])
+def test_the_trial_finds_whether_copies_stall_launches(stalls):
+    assert copies_stall_launches(LockingPort(stalls, copy_s=0.02)) == stalls
+
+
+@contextmanager
+def restoring_during_a_step(stalls):
+    (layers, pool), port = usual(), LockingPort(stalls, copy_s=0.001)
+    with closing(Mover(port, pool.shape[1], 5)) as mover, ExitStack() as step:
+        mover.channel.copies_stall_launches = stalls
+        step.enter_context(mover.channel.launching())
+        mover.submit(0, True, blocks(layers, pool, range(BLOCKS), range(BLOCKS)))
+        yield port, mover, step
+
+
+def finishes_unawaited(mover):
+    mover.pause_for_restore(60)
+    return [outcome.succeeded for outcome in mover.take_outcomes()] == [True]
+
+
+@pytest.mark.parametrize("then", ["the step ends", "the engine waits for it"])
+def test_no_slice_begins_among_launches_that_it_would_stall(then, monkeypatch):
+    monkeypatch.setattr(lane, "_LONGEST_YIELD_S", 3600)
+    with restoring_during_a_step(stalls=True) as (port, mover, step):
+        time.sleep(0.05)
+        assert port.copies == 0
+        if then == "the step ends":
+            step.close()
+        else:
+            mover.wait({0})
+        assert finishes_unawaited(mover)
+
+
+def test_an_engine_that_never_stops_launching_does_not_starve_a_restore():
+    started = time.monotonic()
+    with restoring_during_a_step(stalls=True) as (port, mover, _):
+        assert finishes_unawaited(mover)
+    assert time.monotonic() - started > port.copies * lane._LONGEST_YIELD_S > 0.04
+
+
+def test_where_copies_stall_nothing_no_slice_yields(monkeypatch):
+    monkeypatch.setattr(lane, "_LONGEST_YIELD_S", 3600)
+    with restoring_during_a_step(stalls=False) as (_, mover, _):
+        assert finishes_unawaited(mover)

@@ -19,6 +19,8 @@ SLICE_BYTES = 8 << 20
 _MOST_BLOCKS = 512
 # A slot begins with the numbers of its blocks, so that they cross with them.
 _HEAD_BYTES = 8 * _MOST_BLOCKS
+# An engine that never stops launching still lets slices have about a fifth of the time.
+_LONGEST_YIELD_S = 0.004
 
 
 class Blocks(NamedTuple):
@@ -38,21 +40,46 @@ class Blocks(NamedTuple):
 
 
 class Channel:
-    """The lanes take turns, or a step's crossing would queue behind a slice of each."""
+    """The lanes take turns, or a step's crossing would queue behind a slice of each.
+
+    Where a copy holds up launches too, each of a step's launches would wait for a slice. There the
+    lanes also yield to the engine while it launches.
+    """
 
     def __init__(self) -> None:
         self.turn = threading.Lock()
         self.counting = threading.Lock()
         self.uploads, self.downloads = Tally(), Tally()
         self.is_engine_idle = False
+        self.copies_stall_launches = False
         self._idle_turns = itertools.cycle((self.turn, threading.Lock()))
+        self._is_launching, self._change = False, threading.Condition()
 
     @contextmanager
     def crossing(self) -> Iterator[None]:
         """With no step to hold up, a second slice queues, so that no wait for the GIL shows."""
         turn = next(self._idle_turns) if self.is_engine_idle else self.turn
         with turn:
+            if self._is_launching:
+                with self._change:
+                    self._change.wait_for(lambda: not self._is_launching, _LONGEST_YIELD_S)
             yield
+
+    @contextmanager
+    def launching(self, is_launching: bool = True) -> Iterator[None]:
+        """For the engine's thread, to say whether it launches during this block."""
+        before = self._is_launching
+        self._set_launching(is_launching and self.copies_stall_launches)
+        try:
+            yield
+        finally:
+            self._set_launching(before)
+
+    def _set_launching(self, is_launching: bool) -> None:
+        if is_launching != self._is_launching:
+            with self._change:
+                self._is_launching = is_launching
+                self._change.notify_all()
 
 
 class Lane:

@@ -89,7 +89,7 @@ class Mover:
         return outcomes
 
     def wait(self, job_ids: Collection[int]) -> None:
-        with self._change:
+        with self.channel.launching(False), self._change:
             for job_id in self._jobs.keys() & set(job_ids):
                 self._jobs[job_id].is_awaited = True
             while not self._jobs.keys().isdisjoint(job_ids):

@@ -64,6 +64,12 @@ STAGE_SIZES = Seam(
 )
 PIPELINED = Feature("KV offload with pipeline parallelism", (STAGE_SIZES,))
 
+SAMPLE = Seam(
+    _RUNNER + "GPUModelRunner.sample_tokens",
+    "keep KV slices out of the way of its launches",
+    "a driver whose copies hold up no launch",
+    "self",
+)
 IN_OFFLOAD = (
     OFFLOAD_CONFIG,
     Seam(
@@ -106,6 +112,6 @@ IN_OFFLOAD = (
     ),
 )
 
-ROUTE = Feature("kv-route", IN_OFFLOAD, without_it="KV offload takes stock's route")
+ROUTE = Feature("kv-route", (*IN_OFFLOAD, SAMPLE), without_it="KV offload takes stock's route")
 
 FEATURES = (EARLY_FLUSH, HOST_TIMING, ROUTE, PIPELINED)

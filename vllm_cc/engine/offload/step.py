@@ -1,11 +1,13 @@
-"""What KV offload does before each of a runner's steps, and what it reports."""
+"""What KV offload does around each of a runner's steps, and what it reports."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from vllm_cc.bridge.kv.mover import Mover
 from vllm_cc.bridge.tally import Tally
+from vllm_cc.engine.offload import seams
 from vllm_cc.engine.offload.idling import Idling
 from vllm_cc.engine.offload.repairs import flush_before_overwrite
 from vllm_cc.engine.runner import RunnerHooks
@@ -20,6 +22,7 @@ class OffloadStep:
         self.mover: Mover | None = None
         self._idling = Idling(hooks.vllm_config)
         hooks.around("execute_model", self._execute_model)
+        hooks.around(seams.SAMPLE.name, self._launch)
         hooks.reporters.append(self._add_entries)
 
     def _execute_model(
@@ -31,7 +34,13 @@ class OffloadStep:
     ) -> object:
         flush_before_overwrite(scheduler_output)
         self._idling.before(scheduler_output, self.mover)
-        return original(scheduler_output, *rest, **named)
+        if not scheduler_output.total_num_scheduled_tokens:
+            return original(scheduler_output, *rest, **named)
+        return self._launch(original, scheduler_output, *rest, **named)
+
+    def _launch(self, original: Callable[..., object], *args: object, **named: object) -> object:
+        with self.mover.channel.launching() if self.mover else nullcontext():
+            return original(*args, **named)
 
     def _add_entries(self, report: dict[str, Any]) -> None:
         if (mover := self.mover) is not None:

@@ -1,5 +1,6 @@
 """Turns the connector's jobs into blocks and rows for the mover."""
 
+import logging
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +11,7 @@ from vllm_cc.bridge.kv.host_pool import allocate_rows
 from vllm_cc.bridge.kv.lane import Blocks
 from vllm_cc.bridge.kv.layout import Layout
 from vllm_cc.bridge.kv.mover import Mover
-from vllm_cc.bridge.kv.trial import try_round_trip
+from vllm_cc.bridge.kv.trial import copies_stall_launches, try_round_trip
 from vllm_cc.bridge.port import open_port
 from vllm_cc.engine.offload.step import OffloadStep
 from vllm_cc.engine.runner import running_part
@@ -18,6 +19,8 @@ from vllm_cc.engine.runner import running_part
 if TYPE_CHECKING:
     from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalKVCaches, DevicePointers
     from vllm.v1.kv_offload.cpu.common import CPULoadStoreSpec
+
+logger = logging.getLogger("vllm.cc")
 
 
 class BridgeWorker(OffloadingWorker):
@@ -37,9 +40,12 @@ class BridgeWorker(OffloadingWorker):
         self._mover = Mover(port, self._pool.shape[1], timeout_s)
         try:
             try_round_trip(self._mover, port.device)
+            self._mover.channel.copies_stall_launches = copies_stall_launches(port)
         except BaseException:
             self._mover.close()
             raise
+        if self._mover.channel.copies_stall_launches:
+            logger.info("Copies hold up launches here, so KV transfers will yield to each step.")
         if (step := running_part(OffloadStep)) is not None:
             step.mover = self._mover
 
