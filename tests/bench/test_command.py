@@ -19,6 +19,7 @@ from tests.conftest import has_gpu
 from tests.engine.conftest import vllm_loaded  # noqa: F401
 from vllm_cc.cli import main
 from vllm_cc.errors import CcError
+from vllm_cc.harness.tunings import CANDIDATES, TUNINGS
 
 pytestmark = [
     pytest.mark.heavy,
@@ -88,6 +89,21 @@ def test_arms_run_one_after_another_each_with_its_own_settings(bench, model):
     ]
     assert run["arms"]["ring"]["options"]["max_num_seqs"] == 7
     assert run["arms"]["ring"]["variables"]["NCCL_ALGO"] == "Ring"
+
+
+def test_best_stock_tries_stocks_own_flags_and_records_the_fastest(bench, model):
+    words = f"--arms stock,best-stock {CHAT_LOAD} --rounds 1 --side-by-side -- {model}"
+    status, printed, _ = bench(f"{words} -cc.mode=0")
+    assert (status, events()) == (2, []) and "would replace your --compilation-config" in printed
+    status, printed, run = bench(words)
+    assert status == 0 and list(run["arms"]) == list(CANDIDATES), printed
+    started = [set(flags) for event, _, flags in events() if event == "start"]
+    assert [sum(flag in flags for flags in started) for flag in TUNINGS.values()] == [3, 1, 1, 0]
+    [speeds] = [
+        {arm: each["arms"][arm]["tokens_per_s"] for arm in CANDIDATES} for each in run["rounds"]
+    ]
+    assert speeds[run["best_stock"][0]["arm"]] == max(speeds.values())
+    assert f"the best stock is {run['best_stock'][0]['arm']} (" in printed
 
 
 def test_a_resumed_run_starts_only_the_servers_that_are_left(bench, model, monkeypatch):

@@ -13,7 +13,7 @@ from benchmarks.results_file import RESULTS_DIR
 from vllm_cc.bench import display, gpus, schedule
 from vllm_cc.bench.arms import read_arms
 from vllm_cc.bench.record import headline_of, read_runs
-from vllm_cc.bench.summary import summarize
+from vllm_cc.bench.summary import best_stocks, summarize
 from vllm_cc.bench.sweeps import highest_rates
 from vllm_cc.bench.verdicts import verdicts
 from vllm_cc.cli import main
@@ -182,3 +182,23 @@ def test_files_that_cannot_be_compared_are_refused(tmp_path, capsys, change, cau
     Path(other := tmp_path / "o.json").write_text(json.dumps(read_runs(sound) | change))
     assert main(["bench", "--compare", str(sound), str(other)]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_best_stock_is_found_for_each_case_and_the_tax_is_against_no_emulation():
+    def round_of(concurrency, tuned):
+        speeds = {"stock@h200": 60, "stock+large-graphs@h200": tuned, "stock@b300": 999}
+        speeds |= {"cc-aware@h200": 90, "cc-aware": 100}
+        step = {"step_ms": 8, "gpu_ms": 5, "engine_ms": 7.5, "frontend_ms": 2}
+        arms = {arm: {"tokens_per_s": speed, **step} for arm, speed in speeds.items()}
+        return {"workload": "decode", "concurrency": concurrency, "arms": arms}
+
+    run = run_of([round_of(1, tuned=50), round_of(8, tuned=75)])
+    assert list(best_stocks(run["rounds"], []).values()) == [
+        "stock@h200",
+        "stock+large-graphs@h200",
+    ]
+    figures = headline_of({"": run})
+    assert (figures["vs_best_stock"], figures["h200_bridge_tax"]) == (1.2, 0.1)
+    text = display.markdown(run)
+    assert "8 (GPU 5.0, host 7.5)" in text and "cc-aware@h200 loses 10.0%" in text
+    assert best_stocks(run["rounds"], ["stock+large-graphs@h200"]) == {}

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from vllm_cc.bench.redaction import VARIABLE
 from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import GOLD, STOCK, Arm
-from vllm_cc.harness.cases import parse_arms, split_list
+from vllm_cc.harness.cases import list_arms, parse_arms
 from vllm_cc.harness.deployment import environment
 
 MAX_ARMS = 32
@@ -48,7 +48,7 @@ class BenchArm(Arm):
 def read_arms(listed: str, described: Iterable[str], profiles: list[str]) -> tuple[BenchArm, ...]:
     """Those of --arms, then those of each --arm. A name that is taken gets a number."""
     arms: dict[str, BenchArm] = {}
-    for text in [*map(shlex.quote, split_list(listed)), *described]:
+    for text in [*map(shlex.quote, list_arms(listed)), *described]:
         for arm in _read_arm(text, profiles):
             first, number = arm.name or arm.kind, 1
             while str(arm) in arms:

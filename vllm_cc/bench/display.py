@@ -9,7 +9,9 @@ from rich.table import Table
 from vllm_cc.bench.summary import AGAIN, Round, Run, key_of, server_of, title_of
 from vllm_cc.bench.sweeps import highest_rates
 from vllm_cc.bench.verdicts import FASTER, SLOWER, THROUGHPUT, TIE, measures_of, typical, verdicts
-from vllm_cc.harness.tables import grid
+from vllm_cc.harness.arms import Arm
+from vllm_cc.harness.tables import grid, with_range
+from vllm_cc.harness.tunings import TUNINGS
 
 TITLES = {
     THROUGHPUT: "tokens/s",
@@ -18,6 +20,7 @@ TITLES = {
     "median_tpot_ms": "TPOT, ms",
     "median_e2el_ms": "latency, ms",
     "goodput_per_s": "goodput/s",
+    "step_ms": "step, ms",
 }
 _COLOURS = {FASTER: "green", SLOWER: "red"}
 _WIDEST_SHOWN = 9.99
@@ -78,7 +81,15 @@ def notes(run: Run) -> Iterator[str]:
         rate = f"up to {found['rate']:g} requests/s" if found["rate"] else "at no rate"
         more = ", the highest tried" if found["all_met"] else ""
         yield f"{title_of(key_of(found))}: {found['arm']} meets {goals} {rate}{more}."
+    for best in run.get("best_stock", []):
+        flags = " ".join(TUNINGS[name] for name in Arm(best["arm"].partition("@")[0]).tunings)
+        yield f"{title_of(key_of(best))}: the best stock is {best['arm']} ({flags or 'no flags'})."
     for row in run["summary"]:
+        who = f"{title_of(key_of(row))}: {row['arm']}"
+        if "vs_best_stock" in row:
+            yield f"{who} has {with_range(row['vs_best_stock'], '.2f')} of the best stock's speed."
+        if "bridge_tax" in row:
+            yield f"{who} loses {with_range(row['bridge_tax'], '.1%')} to the emulated bridge."
         if failed := row.get("failed_requests", [0])[-1]:
             count = f"up to {failed:g} of {row['requests'][0]:g} requests"
             yield f"{title_of(key_of(row))}: {count} failed on {row['arm']}, and are not timed."
@@ -90,8 +101,9 @@ def notes(run: Run) -> Iterator[str]:
 
 def _columns(run: Run) -> list[str]:
     measured = {name for row in run["summary"] for name in measures_of(row)}
-    if any("goodput_per_s" in row for row in run["summary"]):
-        measured.add("goodput_per_s")
+    measured |= {
+        name for row in run["summary"] for name in ("goodput_per_s", "step_ms") & row.keys()
+    }
     return [name for name in TITLES if name in measured]
 
 
@@ -115,6 +127,8 @@ def _cell(
         return "", ""
     middle = typical(rounds, rows[0]["arm"], name)
     figure = f"{middle:,.0f}" if middle >= 100 else f"{middle:.3g}"
+    if name == "step_ms":
+        return figure, _busy(rounds, rows[0])
     if judged and (found := judged["measures"].get(name)):
         ratio, noise = found["ratio"], found["noise"]
         # Noise is a factor: what is 25% upwards is 20% downwards.
@@ -123,6 +137,16 @@ def _cell(
     # With no rival, the noise is half the range of its own runs.
     spread = max(each[2] for each in figures) - min(each[1] for each in figures)
     return figure, _noise(spread / 2 / middle) if spread and middle else ""
+
+
+def _busy(rounds: list[Round], row: dict[str, Any]) -> str:
+    """The host's time is that of the engine or of the API server, whichever is longer."""
+    parts = {"GPU": ["gpu_ms"], "host": ["engine_ms", "frontend_ms"]}
+    return ", ".join(
+        f"{part} {max(found):,.1f}"
+        for part, names in parts.items()
+        if (found := [typical(rounds, row["arm"], name) for name in names if name in row])
+    )
 
 
 def _noise(noise: float | None) -> str:

@@ -13,6 +13,7 @@ from vllm_cc.bench.preparation import Prepared
 from vllm_cc.bench.traffic import Traffic
 from vllm_cc.bridge.emulator.environment import PROFILE_VARIABLE, Emulation, emulation
 from vllm_cc.errors import CcError
+from vllm_cc.harness import step_times
 from vllm_cc.harness.arms import STOCK, Arm
 from vllm_cc.harness.client import Target
 from vllm_cc.harness.counts import rates, read_counts
@@ -77,8 +78,12 @@ class Fleet:
                 self._shared[arm].switch_to(load_profile(str(arm.profile)))
             ledger = server.log.with_suffix(".ledger")
             before = read_counts(server, arm, ledger)
-            measured = traffic.measure(self._target(arm))
+            with step_times.watching(server) as seconds:
+                measured = traffic.measure(self._target(arm))
             measured |= rates(before, read_counts(server, arm, ledger))
+            # The load's own time leaves out the client's work before and after it.
+            seconds["step"] = measured["seconds"]
+            measured |= step_times.per_step(seconds, measured["steps"])
         except (CcError, OSError) as error:
             self.fail(arm, _own_words(error))
             return None

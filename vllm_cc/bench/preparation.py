@@ -22,6 +22,7 @@ from vllm_cc.harness.deployment import Deployment, flag_of
 from vllm_cc.harness.load import Load
 from vllm_cc.harness.machine import describe_device, memory_arguments, read_profiles
 from vllm_cc.harness.privacy import secrets_in, without_words
+from vllm_cc.harness.tunings import option_of
 
 
 class Prepared:
@@ -88,6 +89,12 @@ class Prepared:
             raise CcError(f"arm {arm}: {error}" if arm.flags else str(error)) from None
         if "model" not in deployment.options:
             raise CcError("no model was given. It comes first after --")
+        for tuning in arm.tunings:
+            if (option := option_of(tuning)) in deployment.options:
+                raise CcError(
+                    f"arm {arm} would replace your {flag_of(option)}. Leave that out, or write "
+                    'the arm in full, as in --arm "tuned: stock FLAG ..."'
+                )
         return deployment
 
     def _secrets(self) -> list[str]:

@@ -82,6 +82,10 @@ class Record:
             begun = list(dict.fromkeys(map(key_of, self.rounds)))
             run["unfinished"] = {"fingerprint": self._fingerprint, "cases": begun}
         run |= {"verdicts": list(verdicts(run)), "highest_rates": list(highest_rates(run))}
+        run["best_stock"] = [
+            {"workload": key[0], "concurrency": key[1], "arm": arm}
+            for (key, _), arm in summary.best_stocks(run["rounds"], set(run["failures"])).items()
+        ]
         if self.rounds:
             output = self._experiment.output
             if self.backup and not self._is_saved:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from statistics import median
 from typing import Any
 
-from vllm_cc.harness.arms import CC_AWARE, GOLD, STOCK, UNAWARE
+from vllm_cc.harness.arms import CC_AWARE, GOLD, STOCK, UNAWARE, Arm
 
 AGAIN = " again"
 Round = dict[str, Any]
@@ -26,12 +26,14 @@ def title_of(key: CaseKey) -> str:
 def summarize(rounds: list[Round], failed: set[str]) -> list[dict[str, Any]]:
     """One row for each case and arm, with [median, lowest, highest] of each measure."""
     values: dict[tuple[str, int, str], dict[str, list[float]]] = {}
+    best = best_stocks(rounds, failed)
     for each in rounds:
         runs = {arm: run for arm, run in each["arms"].items() if server_of(arm) not in failed}
         speeds = {arm: run["tokens_per_s"] for arm, run in runs.items()}
         for arm, run in runs.items():
             row = values.setdefault((each["workload"], each["concurrency"], arm), defaultdict(list))
-            for name, value in (run | _ratios(arm, speeds)).items():
+            rival = best.get((key_of(each), with_stock(arm)[1]))
+            for name, value in (run | _ratios(arm, speeds, rival)).items():
                 row[name].append(value)
     return [
         {"workload": workload, "concurrency": concurrency, "arm": arm}
@@ -39,6 +41,21 @@ def summarize(rounds: list[Round], failed: set[str]) -> list[dict[str, Any]]:
         | {name: [median(found), min(found), max(found)] for name, found in row.items()}
         for (workload, concurrency, arm), row in values.items()
     ]
+
+
+def best_stocks(rounds: list[Round], failed: Collection[str]) -> dict[tuple[CaseKey, str], str]:
+    """By case and stock@PROFILE, the fastest tuning of it, wherever two or more were tried."""
+    speeds: dict[tuple[CaseKey, str], dict[str, list[float]]] = defaultdict(dict)
+    for each in rounds:
+        for arm, run in each["arms"].items():
+            if arm == server_of(arm) and arm not in failed and Arm(arm.partition("@")[0]).is_stock:
+                tried = speeds[key_of(each), with_stock(arm)[1]]
+                tried.setdefault(arm, []).append(run["tokens_per_s"])
+    return {
+        key: max((median(found), arm) for arm, found in tried.items())[1]
+        for key, tried in speeds.items()
+        if len(tried) > 1
+    }
 
 
 def headline(
@@ -64,7 +81,8 @@ def headline(
         elif kind == CC_AWARE:
             by_profile = f"{profile}_" if profile and not across_profiles else ""
             wanted = [(min, f"{by_profile}vs_gold", "vs_gold")]
-            wanted += [(min, "vs_stock", "vs_stock")]
+            wanted += [(min, name, name) for name in ("vs_stock", "vs_best_stock")]
+            wanted += [(max, f"{by_profile}bridge_tax", "bridge_tax")]
             wanted += [(max, name, name) for name in ("uploads_per_step", "downloads_per_step")]
             memory = [facts.get(a, {}).get("gpu_memory_mib") for a in with_stock(row["arm"])]
             if memory[0] and memory[1]:
@@ -79,12 +97,12 @@ def prefix_of(row: dict[str, Any], loads: Collection[str]) -> str:
     return "" if row["workload"] in ("decode", *loads) else row["workload"] + "_"
 
 
-def _ratios(arm: str, speeds: dict[str, float]) -> dict[str, float]:
+def _ratios(arm: str, speeds: dict[str, float], best_stock: str | None) -> dict[str, float]:
     speed = speeds[arm]
     if arm.endswith(AGAIN):
         return {"vs_itself": speed / first} if (first := speeds.get(server_of(arm))) else {}
-    kind = arm.partition("@")[0]
-    gold = next((s for name, s in speeds.items() if name in (GOLD, f"{GOLD}@none")), None)
+    kind, _, profile = arm.partition("@")
+    gold, unemulated = (speeds.get(name) or speeds.get(f"{name}@none") for name in (GOLD, kind))
     stock = speeds.get(with_stock(arm)[1])
     ratios = {}
     if gold and kind != GOLD:
@@ -93,6 +111,10 @@ def _ratios(arm: str, speeds: dict[str, float]) -> dict[str, float]:
         ratios["vs_stock"] = speed / stock
         if gold and gold > stock:
             ratios["gap_recovered"] = (speed - stock) / (gold - stock)
+    if best_stock in speeds and Arm(kind).is_ours:
+        ratios["vs_best_stock"] = speed / speeds[best_stock]
+    if unemulated and profile not in ("", "none"):
+        ratios["bridge_tax"] = 1 - speed / unemulated
     return ratios
 
 

@@ -35,8 +35,9 @@ def _add_arms(parser: argparse.ArgumentParser, arms: str) -> None:
         "--arms",
         action="append",
         metavar="ARM[,ARM]",
-        help="gold, unaware, stock, cc-aware, a variant with + between its switches, or a running "
-        f"server's address. @PROFILE emulates, and a bare @ does not (default: {arms})",
+        help="gold, unaware, stock, best-stock, cc-aware, a variant with + between its switches, "
+        "or a running server's address. "
+        f"@PROFILE emulates, and a bare @ does not (default: {arms})",
     )
     add(
         "--arm",

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import Arm
+from vllm_cc.harness.tunings import BEST_STOCK, CANDIDATES
 
 MAX_CONCURRENCY = 4096
 
@@ -63,10 +64,22 @@ def split_list(text: str) -> list[str]:
     return [item for item in re.split(r"[,\s]+", text) if item]
 
 
+def list_arms(text: str) -> list[str]:
+    """`best-stock` stands for its candidates, less those that are named beside it."""
+    named, found = split_list(text), []
+    for item in named:
+        kind, at, profile = item.partition("@")
+        if kind.lower().replace("_", "-") == BEST_STOCK:
+            found += [arm for c in CANDIDATES if (arm := c + at + profile) not in named]
+        else:
+            found.append(item)
+    return found
+
+
 def parse_arms(text: str, profiles: list[str]) -> tuple[Arm, ...]:
     """An arm that names no profile of its own runs once under each of `profiles`."""
     arms: list[Arm] = []
-    for item in split_list(text):
+    for item in list_arms(text):
         arm = Arm.parse(item)
         spread = profiles if "@" not in item and arm.kind != "gold" else []
         arms += [Arm(arm.kind, profile) for profile in spread] or [arm]

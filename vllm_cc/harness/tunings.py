@@ -14,3 +14,9 @@ CANDIDATES = (
     "stock+large-graphs+two-frontends",
 )
 BEST_STOCK = "best-stock"
+
+
+def option_of(tuning: str) -> str:
+    """The option of `vllm serve` that it sets."""
+    flag = TUNINGS[tuning].partition("=")[0].partition(".")[0]
+    return flag.removeprefix("--").removeprefix("no-").replace("-", "_")
