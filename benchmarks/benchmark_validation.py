@@ -28,7 +28,13 @@ PAPERS_VLLM = "0.22.1"
 SHAPE = "27b"
 # The paper names no load for its H200. This is that of its B300.
 CASE = Case("long", concurrency=128, arms=(), rounds=1, num_requests=128)
-_FLAGS = "--load-format dummy --language-model-only --max-model-len 2304 --max-num-seqs 128"
+_FLAGS = (
+    "--load-format dummy --language-model-only --max-model-len 2304 --max-num-seqs 128 "
+    # vLLM would choose FlashInfer's kernel on Hopper, whether or not that is installed.
+    "--gdn-prefill-backend triton "
+    # A request ends with six blocks of 49 MiB. With less, some would be preempted.
+    f"--kv-cache-memory-bytes {38 << 30}"
+)
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.validation.cells import EMULATED, PLAIN
 from vllm_cc.bridge.emulator.environment import PROFILE_VARIABLE, emulation
+from vllm_cc.harness import step_times
 from vllm_cc.harness.arms import GOLD, Arm
 from vllm_cc.harness.cases import Case
 from vllm_cc.harness.client import SERVED_NAME, Target
@@ -48,7 +49,10 @@ def measure_rounds(
             bridge.switch_to(profile if name == EMULATED else None)
             counted = server, Arm(GOLD, profile.name), bridge.ledger
             before = read_counts(*counted)
-            return load.measure(case, target) | rates(before, read_counts(*counted))
+            with step_times.watching(server) as seconds:
+                found = load.measure(case, target)
+            found |= rates(before, read_counts(*counted))
+            return found | step_times.per_step(seconds, found["steps"])
 
         for number in numbers:
             # The order turns, so that a machine that slows down costs both alike.
