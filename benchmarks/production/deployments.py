@@ -13,8 +13,8 @@ _EVERYWHERE = (
     f"--served-model-name {SERVED_NAME} --load-format dummy --max-model-len 4608 "
     "--gpu-memory-utilization 0.02"
 )
-# A context, graphs and activations. Eight servers on an H200 took 4 GiB each with short prompts.
-_OVERHEAD_GIB = 4.5
+# A context, graphs and activations, as seen on an H200. Long prompts need more activations.
+_STEADY_OVERHEAD_GIB, _TRAFFIC_OVERHEAD_GIB = 4.5, 7
 
 
 class Deployment(NamedTuple):
@@ -33,7 +33,8 @@ class Deployment(NamedTuple):
         return [case for case in (*STEADY, *TRAFFIC) if _tier(case) < len(self.cache_gib)]
 
     def server_gib(self, cases: Collection[Case]) -> float:
-        return self.weights_gib + self._cache_for(cases) + _OVERHEAD_GIB
+        overhead = _STEADY_OVERHEAD_GIB if set(cases) <= set(STEADY) else _TRAFFIC_OVERHEAD_GIB
+        return self.weights_gib + self._cache_for(cases) + overhead
 
     def serve_flags(self, cases: Collection[Case]) -> list[str]:
         # With fewer, vLLM's graphs would end below the 512 tokens that they have by default.

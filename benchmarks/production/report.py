@@ -85,7 +85,7 @@ def steps_table(document: Document) -> str:
         "API server's CPU, ms": ("frontend_ms", ".1f"),
         "Launches": ("launches_per_step", ".1f"),
     }
-    return _grid(
+    table = _grid(
         _where(shape, case)
         | {"Arm": f"`{arm}`"}
         | {title: _typical(arm, *how)(measured) for title, how in columns.items()}
@@ -93,6 +93,11 @@ def steps_table(document: Document) -> str:
         for arm in measured["rounds"][0]
         if arm != GOLD_AGAIN
     )
+    caption = (
+        "A step's mean over a whole run, its first prompts included. CPU time includes waits that "
+        "spin, so the host limits a step only where the GPU is busy for less than all of it."
+    )
+    return f"{caption}\n\n{table}"
 
 
 def servers_table(document: Document) -> str:

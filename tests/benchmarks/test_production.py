@@ -132,8 +132,9 @@ def test_steady_cases_come_first_and_only_a_dense_shape_gets_512():
     ]
 
 
-def test_the_estimate_is_near_what_eight_servers_took_on_an_h200():
-    assert "In all, about 140 GiB" in production.estimate(jobs("--case steady"))
+def test_the_estimate_is_near_what_the_servers_took_on_an_h200():
+    assert "In all, about 140 GiB" in production.estimate(jobs("--case steady"))  # 136
+    assert "In all, about 95 GiB" in production.estimate(jobs("--shape hybrid-moe,mla-moe"))  # 94
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ class Record:
         run |= {"verdicts": list(verdicts(run)), "highest_rates": list(highest_rates(run))}
         run["best_stock"] = [
             {"workload": key[0], "concurrency": key[1], "arm": arm}
-            for (key, _), arm in summary.best_stocks(run["rounds"], set(run["failures"])).items()
+            for (key, _), arm in summary.best_stocks(run["rounds"], state["failures"]).items()
         ]
         if self.rounds:
             output = self._experiment.output
