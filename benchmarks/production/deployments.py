@@ -67,7 +67,7 @@ DEPLOYMENTS = {
     "windowed-moe": Deployment(8.6, (5, 9.5), "--attention-backend TRITON_ATTN"),
     "hybrid-moe-vision": Deployment(8, (8, 13.5), f"{_GDN} {_TEXT_MOSTLY}", drafts=3, accepted=2.8),
     "8b": Deployment(13.8, (3, 6.5, 40)),
-    "27b": Deployment(27.5, (7, 15), f"{_GDN} --language-model-only --quantization fp8"),
+    "27b": Deployment(27.5, (8, 16), f"{_GDN} --language-model-only --quantization fp8"),
     "3b": Deployment(5.6, (1, 2, 11.5)),
     "tiny": Deployment(0, (0.06, 0.06), "--max-model-len 1024", shorter=50),
 }
