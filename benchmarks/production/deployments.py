@@ -27,6 +27,8 @@ class Deployment(NamedTuple):
     accepted: float = 1
     # Traffic's lengths are divided by this, for the CPU preview.
     shorter: int = 1
+    # vLLM refuses a hybrid whose cache has fewer blocks than --max-num-seqs.
+    has_few_blocks: bool = False
 
     @property
     def cases(self) -> list[Case]:
@@ -38,7 +40,9 @@ class Deployment(NamedTuple):
 
     def serve_flags(self, cases: Collection[Case]) -> list[str]:
         # With fewer, vLLM's graphs would end below the 512 tokens that they have by default.
-        most = CROWD.requests if CROWD in cases else 128 if self.drafts else 256
+        most = (
+            CROWD.requests if CROWD in cases else 128 if self.drafts or self.has_few_blocks else 256
+        )
         flags = [*_EVERYWHERE.split(), *self.flags.split(), "--max-num-seqs", str(most)]
         flags += ["--kv-cache-memory-bytes", str(int(self._cache_for(cases) * 2**30))]
         mtp = {
@@ -67,7 +71,9 @@ DEPLOYMENTS = {
     "windowed-moe": Deployment(8.6, (5, 9.5), "--attention-backend TRITON_ATTN"),
     "hybrid-moe-vision": Deployment(8, (8, 13.5), f"{_GDN} {_TEXT_MOSTLY}", drafts=3, accepted=2.8),
     "8b": Deployment(13.8, (3, 6.5, 40)),
-    "27b": Deployment(27.5, (8, 16), f"{_GDN} --language-model-only --quantization fp8"),
+    "27b": Deployment(
+        27.5, (8, 16), f"{_GDN} --language-model-only --quantization fp8", has_few_blocks=True
+    ),
     "3b": Deployment(5.6, (1, 2, 11.5)),
     "tiny": Deployment(0, (0.06, 0.06), "--max-model-len 1024", shorter=50),
 }

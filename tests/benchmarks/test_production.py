@@ -137,6 +137,15 @@ def test_the_estimate_is_near_what_the_servers_took_on_an_h200():
     assert "In all, about 95 GiB" in production.estimate(jobs("--shape hybrid-moe,mla-moe"))  # 94
 
 
+@pytest.mark.parametrize(("shape", "block_mib"), [("27b", 49), ("hybrid-moe", 14)])
+def test_a_hybrids_smallest_cache_has_a_block_for_each_request(shape, block_mib):
+    flags = production.DEPLOYMENTS[shape].serve_flags(cases.STEADY)
+    most, size = (
+        int(flags[flags.index(f) + 1]) for f in ("--max-num-seqs", "--kv-cache-memory-bytes")
+    )
+    assert most <= size // (block_mib << 20)
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
