@@ -53,7 +53,7 @@ def test_the_server_stays_full_and_the_last_replies_are_not_waited_for():
     assert [len(body["prompt"][0]) for body in engine.bodies[2:]] == [5, 6]
     assert engine.running_at_arrival[2:] == [1, 1]
     assert len(run["first_wave_ttft_ms"]) == len(run["arrival_ttft_ms"]) == 2
-    assert 9 < run["tokens_per_s"] * run["seconds"] <= engine.counts["steps"] - 2
+    assert 9 < round(run["tokens_per_s"] * run["seconds"]) <= engine.counts["steps"] - 2
 
 
 def test_poisson_arrivals_wait_for_their_time_and_not_for_replies():
