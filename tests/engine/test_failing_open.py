@@ -10,7 +10,7 @@ from vllm_cc.engine import seams
 
 ENGINE = Path(seams.__file__).parent
 # Objects of Python's, argparse's and torch's.
-NOT_VLLMS = {"sys", "logging", "threading", "warnings", "record", "action", "torch", "args"}
+NOT_VLLMS = {"sys", "logging", "threading", "warnings", "record", "action", "torch", "args", "util"}
 
 
 def is_self(node):

@@ -120,6 +120,7 @@ def engine(config_for, monkeypatch):
         compilation.prefill_cudagraph_capture_token_sizes = own = list(range(8, largest + 1, 8))
         compilation.decode_cudagraph_capture_request_sizes = [1, 8]
         compilation.max_cudagraph_capture_size = largest
+        config.cache_config.kv_cache_memory_bytes = more.pop("cache_bytes", None)
         made = Engine(config, switches, [group_of(backend)], mode, **more)
         assert compilation.prefill_cudagraph_capture_token_sizes == own
         assert (made.manager.max_num_reqs, made.manager.cudagraph_mode.name) == (rows, mode)
@@ -220,6 +221,28 @@ def test_a_failure_gives_up_wide_graphs_and_then_mixed_ones_and_says_why(
     off = {row.setting: row.reason for row in made.hooks.decisions if row.value == "off"}
     assert set(off) == made.hooks.fallbacks == set(BOTH.split()[2 - failures :])
     assert off["wide-graphs"] == "a trial failed with RuntimeError: it waits"
+    assert not any("4096" in row.reason for row in made.hooks.decisions)
+
+
+def test_wide_pieces_are_tried_before_they_are_captured(engine, monkeypatch):
+    made = engine(backend="TRITON_MLA")
+    monkeypatch.setattr(made, "forward", mock.Mock(side_effect=ValueError))
+    made.runner.capture_model()
+    assert max(made.sizes("PIECEWISE")) == 512 and made.hooks.fallbacks == {"wide-graphs"}
+
+
+@pytest.mark.parametrize(("free_gib", "widest"), [(10, 1024), (9, 512)])
+def test_beside_a_cache_of_the_users_size_wide_graphs_leave_room_for_the_fullest_step(
+    engine, monkeypatch, free_gib, widest
+):
+    """The graph keeps 1 GiB, a step of eight times its tokens takes 8, and 1 is spare."""
+    made, in_use = engine(cache_bytes=1), dict.fromkeys(("memory_allocated", "memory_reserved"), 0)
+    readings = in_use | {"max_memory_allocated": 1 << 30, "get_memory_info": (free_gib << 30, 0)}
+    for name, value in (readings | {"reset_peak_memory_stats": None}).items():
+        monkeypatch.setattr(torch.accelerator, name, mock.Mock(return_value=value))
+    made.runner.capture_model()
+    assert max(made.sizes("FULL")) == widest
+    assert any("1.0 GiB more" in row.reason for row in made.hooks.decisions) == (widest == 512)
 
 
 def test_the_proof_allows_rounding_and_one_rerouted_token_but_no_stale_input():

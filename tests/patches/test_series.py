@@ -124,7 +124,7 @@ def test_wide_graphs_step_aside_for_the_sizes_of_their_patch():
         config = Mock(scheduler_config=Mock(max_num_batched_tokens=8192, max_num_seqs=1024))
         config.model_config.max_model_len = 4096
         config.compilation_config.prefill_cudagraph_capture_token_sizes = [1, widest]
-        config.parallel_config = SimpleNamespace(tensor_parallel_size=1)
+        config.parallel_config = Mock(tensor_parallel_size=1)
         vars(config.model_config).update(
             is_moe=False, is_hybrid=False, get_hidden_size=lambda: 4096
         )

@@ -32,6 +32,8 @@ _OURS = (Switch.WIDE_GRAPHS, Switch.MIXED_GRAPHS)
 
 
 class GraphChoice:
+    _loaded: Loaded
+
     def __init__(self, hooks: RunnerHooks) -> None:
         self.hooks = hooks
         self.graphs: MixedGraphs | None = None
@@ -53,7 +55,8 @@ class GraphChoice:
         if attention.flash and Switch.WIDE_GRAPHS in self.hooks.switches and not seams.WIDE.check():
             misfits[Switch.WIDE_GRAPHS] = str(seams.WIDE.misfit())
         own_part = state.__name__ if takes_part_in_steps(state) else None
-        self._decide(Loaded(manager.cudagraph_mode, attention, own_part, misfits))
+        self._loaded = Loaded(manager.cudagraph_mode, attention, own_part, misfits)
+        self._decide(self._loaded)
         if self._still_on():
             self.graphs = MixedGraphs(self.hooks, manager, attention, original)
         else:
@@ -109,6 +112,7 @@ class GraphChoice:
         switch = self._still_on()[0]
         self.hooks.decide(Decision(switch.value, "off", fault))
         self.hooks.fallbacks.add(switch.value)
+        self._decide(self._loaded)  # The other row names a size, which has now changed.
         self.graphs.lay_out()
 
     def _still_on(self) -> list[Switch]:

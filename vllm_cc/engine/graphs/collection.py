@@ -1,7 +1,6 @@
 """One graph manager's mixed graphs: which are captured, and which a step takes."""
 
 import dataclasses
-import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from vllm.config import CUDAGraphMode
 
-from vllm_cc.engine.graphs import mixed, wide
+from vllm_cc.engine.graphs import mixed, trials, wide
 from vllm_cc.engine.graphs.attention import Attention
 from vllm_cc.engine.graphs.fixing import FixedPlans
 from vllm_cc.engine.runner import RunnerHooks
@@ -21,8 +20,9 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.cudagraph_utils import CreateForwardFn, CudaGraphManager
     from vllm.v1.worker.gpu.model_runner import BatchReqState
 
-# Where a step with an image can't be whole, this many of vLLM's own graphs are kept for it.
-_KEPT_FOR_MEDIA = 4
+# Where some steps fit no whole graph, such as those with an image or with very many prompts, this
+# many of vLLM's own graphs are kept for them.
+_KEPT_PIECES = 4
 
 
 class MixedGraphs:
@@ -67,8 +67,9 @@ class MixedGraphs:
         pieces = [*(n for n in own if n > most), *wide.thinned([n for n in wider if n > most])]
         if wide.reaches_far(config) and wider:
             whole = wide.thinned(whole)
-        if own and self._hooks.runner.encoder_cache is not None and not self._takes_media():
-            shares = (own[-1] * (1 + n) // _KEPT_FOR_MEDIA for n in range(_KEPT_FOR_MEDIA))
+        leaves_media = self._hooks.runner.encoder_cache is not None and not self._takes_media()
+        if own and (leaves_media or self._attention.gdn):
+            shares = (own[-1] * (1 + n) // _KEPT_PIECES for n in range(_KEPT_PIECES))
             pieces = sorted({*pieces, *(own[bisect_left(own, size)] for size in shares)})
         return whole, pieces
 
@@ -83,19 +84,21 @@ class MixedGraphs:
         """With breakable graphs, vLLM too captures all that a model does with an image's tokens."""
         return self.manager.use_breakable_cg and not self._hooks.runner.model_config.is_mm_prefix_lm
 
-    def try_widest(self, prepare: "CreateForwardFn") -> None:
-        """Raises what a capture would. torch can't go on after one of its own has failed."""
-        if not self.whole:
-            return
-        with torch.inference_mode(), self._preparing(prepare) as ours, warnings.catch_warnings():
-            ours(self.whole[-1])(CUDAGraphMode.NONE)  # The first run may tune kernels, which waits.
-            forward, before = ours(self.whole[-1]), torch.cuda.get_sync_debug_mode()
-            warnings.simplefilter("ignore")
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                forward(CUDAGraphMode.NONE)
-            finally:
-                torch.cuda.set_sync_debug_mode(before)
+    def try_widest(self, prepare: "CreateForwardFn") -> str | None:
+        """Runs the widest of each kind uncaptured: torch cannot go on after a failed capture."""
+        config, is_wide = self._hooks.vllm_config, Switch.WIDE_GRAPHS in self._hooks.switches
+        pieces = self.manager._capture_descs.get(CUDAGraphMode.PIECEWISE, [])
+        tried = [*self.whole[-1:], *pieces[:1] * is_wide]
+        with torch.inference_mode(), self._preparing(prepare) as ours:
+            for graph in tried:
+                ours(graph)(CUDAGraphMode.NONE)  # The first run may tune kernels, which waits.
+            if self.whole:
+                trials.run_without_waiting(ours(self.whole[-1]))
+            if is_wide and config.cache_config.kv_cache_memory_bytes:
+                widest = max(tried, key=lambda graph: graph.num_tokens)
+                fullest = config.scheduler_config.max_num_batched_tokens / widest.num_tokens
+                return trials.lack_of_memory(ours(widest), fullest)
+        return None
 
     def capture(self, run: Callable[["CreateForwardFn"], None], prepare: "CreateForwardFn") -> None:
         """Captures the graphs that are missing, and frees those that are no longer wanted."""

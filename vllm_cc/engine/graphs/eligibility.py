@@ -104,6 +104,7 @@ def _against_mixed(config: "VllmConfig", mode: CUDAGraphMode, own_part: str | No
         f"{own_part}, which has code of its own in the step": own_part,
         "fast prefill": config.cache_config.kv_sharing_fast_prefill,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        # Its ranks agree on a graph, and its sparse MLA counts on large steps having none.
         "data parallelism": parallel.data_parallel_size > 1,
         "context parallelism": _splits_contexts(config),
         "microbatching": parallel.use_ubatching,

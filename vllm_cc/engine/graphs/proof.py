@@ -25,6 +25,8 @@ _NOISE_ALLOWED = 4
 # As shares of a hidden state's length. The first is a few roundings of bfloat16, and a stale input
 # gives about 1.
 _ALWAYS_ALLOWED, _NEVER_ALLOWED = 0.03, 0.5
+# An engine for one request has no other way to batch, so its noise is unknown.
+_ALLOWED_ALONE = 0.25
 _STEPS, _WIDE_STEP = 5, 2
 _NO_GRAPH = sys.maxsize
 
@@ -52,17 +54,20 @@ def disprove(runner: "GPUModelRunner", graphs: MixedGraphs, is_wide: bool) -> st
     actual = _run(runner, graphs, together, lambda n: past_own * (is_wide and n == _WIDE_STEP))
     if not torch.equal(expected.written_blocks, actual.written_blocks):
         return "a replay writes other blocks of the KV cache than the ordinary path does"
-    return judge(*(_by_part(run.states, requests, schedule) for run in (expected, again, actual)))
+    parts = [_by_part(run.states, requests, schedule) for run in (expected, again, actual)]
+    floor = _ALWAYS_ALLOWED if len(requests) > 1 else _ALLOWED_ALONE
+    return judge(parts[0], parts[1], parts[2], floor)
 
 
 def judge(
     expected: dict[str, torch.Tensor],
     again: dict[str, torch.Tensor],
     actual: dict[str, torch.Tensor],
+    floor: float = _ALWAYS_ALLOWED,
 ) -> str | None:
     """Each has the hidden states of the same tokens, by the name of their part of the run."""
     noise = max(_distance(states, again[part]) for part, states in expected.items())
-    allowed = min(_NEVER_ALLOWED, max(_ALWAYS_ALLOWED, _NOISE_ALLOWED * noise))
+    allowed = min(_NEVER_ALLOWED, max(floor, _NOISE_ALLOWED * noise))
     for part, states in expected.items():
         if (distance := _distance(states, actual[part])) > allowed:
             return (

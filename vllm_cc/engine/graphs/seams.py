@@ -86,7 +86,7 @@ _SETTINGS = {
     "CompilationConfig": "cudagraph_mode prefill_cudagraph_capture_token_sizes",
     "KernelConfig": "monokernel",
     "AttentionConfig": "backend",
-    "CacheConfig": "kv_sharing_fast_prefill",
+    "CacheConfig": "kv_sharing_fast_prefill kv_cache_memory_bytes",
     "ObservabilityConfig": "cudagraph_metrics",
 }
 ELIGIBILITY = Feature(
