@@ -7,12 +7,23 @@ from benchmarks.production.arms import GOLD_AGAIN, UNEMULATED
 from benchmarks.production.cases import CASES, POISSON, POISSON_LOAD, STEADY, TRAFFIC, Case
 from benchmarks.production.deployments import DEPLOYMENTS
 from benchmarks.production.summary import COUNTED, WAITS, Measured, best_stock, p99, ratio, typical
-from benchmarks.tables import grid, with_range
+from benchmarks.tables import Titles, grid, with_range
 from vllm_cc.harness.arms import CC_AWARE, GOLD, STOCK
 
 Document = dict[str, Any]
 Column = Callable[[Measured], str]
 _WITHIN_ROUNDS = "A ratio is the median and range within rounds."
+_TITLES: Titles = {
+    "steady_vs_gold": ("Ours over gold", "At least 1"),
+    "steady_bridge_tax": ("Share lost to the bridge", "At most 0.03"),
+    "steady_launches_per_step": ("Launches a step", "At most 8"),
+    "steady_uploads_per_step": ("Uploads a step", "At most 1"),
+    "steady_downloads_per_step": ("Downloads a step", "At most 1.1"),
+    "traffic_vs_gold": ("Ours over gold", "At least 1"),
+    "traffic_vs_best_stock": ("Ours over best stock", "At least 1.1"),
+    "traffic_bridge_tax": ("Share lost to the bridge", "At most 0.05"),
+    "ttft_p99_vs_gold": ("p99 first token over gold's", "At most 1.1"),
+}
 
 
 def _number(value: float | None, style: str) -> str:
@@ -104,8 +115,6 @@ def servers_table(document: Document) -> str:
     columns = {
         "KV cache, tokens": ("kv_tokens", ",.0f"),
         "Capture, s": ("capture_s", ".0f"),
-        "Our proof, s": ("proof_s", ".1f"),
-        "vLLM's graphs, GiB": ("graphs_gib", ".2f"),
         "All GPU memory, MiB": ("gpu_memory_mib", ",.0f"),
     }
     latest = {
@@ -146,17 +155,29 @@ def _section(
     emulation = f"emulated, by `{', '.join(document['profiles'])}`" if document["profiles"] else ""
     covers = {name: text for name, text in document["covers"].items() if name.startswith(prefixes)}
     headlines = _grid(
-        {"Headline": f"`{name}`", "Worst case": f"{document['headline'][name]:g}", "Of": text}
-        for name, text in covers.items()
+        {"Figure": title, "Worst case": f"{document['headline'][name]:g}", "Target": target}
+        for name, (title, target) in _TITLES.items()
+        if name in covers
     )
     commands = dict.fromkeys(measured["command"] for _, _, measured in _cases(document, cases))
     parts = [
         f"On {document['hardware']['gpu']}; {emulation or 'no emulation'}. {caption}",
         headlines,
+        _coverage(covers),
         _grid(rows),
         "\n".join(["```sh", *commands, "```"]),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _coverage(covers: dict[str, str]) -> str:
+    """Figures that are of the same cases share a sentence."""
+    titles: dict[str, list[str]] = {}
+    for name, text in covers.items():
+        titles.setdefault(text, []).append(_TITLES[name][0].lower())
+    if len(titles) == 1:
+        return f"These are of {next(iter(titles))}"
+    return "\n".join(f"- For {' and '.join(each)}: {text}" for text, each in titles.items())
 
 
 def _grid(rows: Iterable[dict[str, str]]) -> str:

@@ -30,7 +30,6 @@ _STEPS_AT_EACH_SIZE = 5
 _FROM_THE_LOG = {
     "kv_tokens": r"KV cache size: ([\d,]+) tokens",
     "capture_s": r"Graph capturing finished in (\d+) secs",
-    "graphs_gib": r"Graph capturing finished in \d+ secs, took ([\d.]+) GiB",
     "proof_s": r"replays passed their proof \(([\d.]+) s\)",
 }
 

@@ -23,7 +23,7 @@ def _llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dic
         "num_key_value_heads": kv_heads,
         "head_dim": 128,
         "vocab_size": 49152,
-        "max_position_embeddings": 4096,
+        "max_position_embeddings": 8192,
         "rms_norm_eps": 1e-5,
         "bos_token_id": 1,
         "eos_token_id": 2,
@@ -33,7 +33,11 @@ def _llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dic
 
 
 # Large initial weights spread the output over many tokens, so that a stale input shows.
-_TINY = _llama(512, 1024, 4, 4, 2) | {"initializer_range": 0.08, "vocab_size": 2048}
+_TINY = _llama(512, 1024, 4, 4, 2) | {
+    "initializer_range": 0.08,
+    "vocab_size": 2048,
+    "max_position_embeddings": 4096,
+}
 _COMMON = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2, "dtype": "bfloat16"}
 _LONG_CONTEXT = _COMMON | {"max_position_embeddings": 32768}
 

@@ -1,5 +1,6 @@
 """The production benchmark, against servers that have no model."""
 
+import itertools
 import json
 import sys
 from statistics import mean, median
@@ -216,3 +217,19 @@ def run_in_parts(folder):
 
 if __name__ == "__main__":
     run_in_parts(sys.argv[1])
+
+
+def test_no_benchmark_asks_its_shape_for_a_longer_context_than_it_has():
+    from benchmarks.production.deployments import DEPLOYMENTS
+    from benchmarks.series import trials
+    from benchmarks.shapes import SHAPES
+    from benchmarks.startup.starts import FLAGS
+
+    asked = [(shape, each.serve_flags(each.cases)) for shape, each in DEPLOYMENTS.items()]
+    asked += [
+        (name, trials.serve_flags(trials.DECODE, each)) for name, each in trials.SHAPES.items()
+    ]
+    for shape, flags in [*asked, *FLAGS.items()]:
+        *_, length = (b for a, b in itertools.pairwise(flags) if a == "--max-model-len")
+        text = SHAPES[shape].get("text_config", SHAPES[shape])
+        assert int(length) <= text["max_position_embeddings"], shape

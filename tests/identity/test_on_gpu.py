@@ -141,9 +141,7 @@ def test_the_proof_catches_a_stale_input_and_the_answers_stay_right(on_gpu, scen
 
 
 @runs("wide-hybrid cc-aware:stale_offsets", "wide cc-aware:waiting_attention")
-def test_failed_mixed_graphs_give_way_to_stocks(
-    on_gpu, scenario, arm
-):
+def test_failed_mixed_graphs_give_way_to_stocks(on_gpu, scenario, arm):
     actual = on_gpu(scenario, arm)
     value, reason = row_of(actual, "mixed-graphs")
     assert value == "off" and ("a replay differs" if "stale" in arm else "synchroniz") in reason

@@ -28,5 +28,7 @@ def any_ranks_fault(own: str | None) -> str | None:
     group = get_tp_group()
     faults = [own] * group.world_size
     if group.world_size > 1:
-        torch.distributed.all_gather_object(faults, own, group.cpu_group)
+        # Gloo's threads are outside inference mode, and older torch refuses them its tensors.
+        with torch.inference_mode(False):
+            torch.distributed.all_gather_object(faults, own, group.cpu_group)
     return next(filter(None, faults), None)
