@@ -1,5 +1,6 @@
 """Makes a tape from code that runs once, while none of its GPU work does."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -32,8 +33,12 @@ class Recorder:
     @contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            # A compiled function would be compiled again for the watcher, in mid-capture.
-            with self._capture.diverting(), torch.compiler.set_stance("force_eager"):
+            with (
+                _no_garbage_collection(),
+                self._capture.diverting(),
+                # A compiled function would be compiled again for the watcher, in mid-capture.
+                torch.compiler.set_stance("force_eager"),
+            ):
                 try:
                     self._begin()
                     with _Watcher(self.tape, self._constants):
@@ -70,6 +75,18 @@ class Recorder:
         self._is_capturing = False
         if (graph := self._capture.end()) is not None:
             self.tape.pieces.append(graph)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A Triton kernel that is collected unloads its module, which spoils a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Watcher(TorchFunctionMode):
