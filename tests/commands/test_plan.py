@@ -111,8 +111,9 @@ def test_each_model_gets_its_rows_on_hopper_and_on_blackwell(plans, model):
 def test_the_rows_that_the_workers_add_are_foreseen(plans, case):
     rows, settings = values(plans[case]), ("mixed-graphs", "wide-graphs", "whole-steps")
     expected = SPEED_ROWS[case]
-    if plans[case]["host"] != "8xH200" and expected[0] == ON_THE_GPU:
-        expected = ["off", *expected[1:]]  # Blackwell's default attention is FlashInfer.
+    if plans[case]["host"] != "8xH200" and expected[0] is not None:
+        # Blackwell's default attention is FlashInfer, and vLLM's own graphs are wide there.
+        expected = ["off", "off", *expected[2:]]
     assert [rows.get(name) for name in (*settings, "one-downloader")] == expected
     assert len(rows) == len(plans[case]["decisions"])
 

@@ -43,11 +43,12 @@ def off_in(rows):
         ("parallel_config.decode_context_parallel_size", 2, ALL, "context"),
         ("kv_transfer_config", SimpleNamespace(kv_connector="Nixl"), ALL, "this KV connector"),
         ("cache_config.kv_sharing_fast_prefill", True, "mixed-graphs wide-graphs", "fast prefill"),
+        ("model_config.model_arch_config.rswa_window", 128, "mixed-graphs wide-graphs", "window"),
         ("parallel_config.enable_eplb", True, "whole-steps", "load balancing"),
         ("kernel_config.monokernel", True, ALL, "specialized"),
         ("model_config.logits_processors", ["x:Y"], "whole-steps", "logits processor"),
         ("lora_config", object(), "whole-steps", "LoRA"),
-        ("scheduler_config.max_num_batched_tokens", 512, "wide-graphs", "no wider sizes"),
+        ("scheduler_config.max_num_batched_tokens", 512, "wide-graphs", "512 tokens, are wide"),
     ],
 )
 def test_a_setting_turns_off_only_what_it_must_and_says_why(config, setting, value, off, cause):
@@ -62,6 +63,14 @@ def test_tensor_parallelism_and_kv_offload_keep_every_graph(config):
     config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = 8
     config.kv_transfer_config = SimpleNamespace(kv_connector="OffloadingConnector")
     assert off_in(rows_of(config)) == ""
+
+
+def test_data_parallel_engines_keep_every_graph_unless_they_share_experts(config, monkeypatch):
+    config.parallel_config.data_parallel_size = 2
+    assert off_in(rows_of(config)) == ""
+    monkeypatch.setattr(type(config.model_config), "is_moe", True)
+    assert off_in(rows_of(config)) == ALL
+    assert rows_of(config)["whole-steps"].reason.endswith("without --data-parallel-size")
 
 
 def test_a_row_names_the_flag_to_drop_and_each_such_flag_exists(config, parser):

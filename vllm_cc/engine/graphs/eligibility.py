@@ -28,7 +28,7 @@ _FLAGS = {
     "this KV connector": "--kv-transfer-config",
     "fast prefill": "--kv-sharing-fast-prefill",
     "pipeline parallelism": "--pipeline-parallel-size",
-    "data parallelism": "--data-parallel-size",
+    "data parallelism with experts": "--data-parallel-size",
     "expert load balancing": "--enable-eplb",
     "batch-sharded sampling": "--enable-batch-sharded-sampling",
     "LoRA": "--enable-lora",
@@ -63,9 +63,10 @@ def predict(
     attention = loaded.attention if loaded else _foresee_attention(vllm_config)
     against_both = _against_mixed(vllm_config, mode, loaded.own_part if loaded else None)
     own, wider = own_sizes(vllm_config), [] if against_both else sizes_for(vllm_config)
+    enough = f"vLLM's own graphs, of up to {max(own, default=0)} tokens, are wide enough"
     obstacles = {
         Switch.MIXED_GRAPHS: against_both or attention.obstacle or _lack(attention, switches),
-        Switch.WIDE_GRAPHS: against_both or (None if wider else "there are no wider sizes"),
+        Switch.WIDE_GRAPHS: against_both or (None if wider else enough),
         Switch.WHOLE_STEPS: _against_whole_steps(vllm_config, mode, switches),
     }
     for switch, misfit in (loaded.misfits if loaded else {}).items():
@@ -102,10 +103,12 @@ def _against_mixed(config: "VllmConfig", mode: CUDAGraphMode, own_part: str | No
         "this KV connector": _has_foreign_connector(config),
         "a model that is not a decoder alone": not _only_decodes(config),
         f"{own_part}, which has code of its own in the step": own_part,
+        # vLLM captures it without its mask, and the proof's replies are too short to show that.
+        "a window that slides only over the reply": config.model_config.rswa_window is not None,
         "fast prefill": config.cache_config.kv_sharing_fast_prefill,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         # Its ranks agree on a graph, and its sparse MLA counts on large steps having none.
-        "data parallelism": parallel.data_parallel_size > 1,
+        "data parallelism with experts": _steps_with_other_engines(config),
         "context parallelism": _splits_contexts(config),
         "microbatching": parallel.use_ubatching,
         "a model's specialized decode": config.kernel_config.monokernel,
@@ -133,7 +136,7 @@ def _against_whole_steps(
         return f"it needs {missing[0]}"
     host_work = {
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "data parallelism": parallel.data_parallel_size > 1,
+        "data parallelism with experts": _steps_with_other_engines(config),
         "context parallelism": _splits_contexts(config),
         "microbatching": parallel.use_ubatching,
         "expert load balancing": parallel.enable_eplb,
@@ -193,6 +196,11 @@ def _has_foreign_connector(config: "VllmConfig") -> bool:
     """KV offload works between steps. Another connector may work between layers."""
     transfer = config.kv_transfer_config
     return transfer is not None and transfer.kv_connector != "OffloadingConnector"
+
+
+def _steps_with_other_engines(config: "VllmConfig") -> bool:
+    """Without experts, vLLM runs each data-parallel engine as if it were the only one."""
+    return bool(config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe)
 
 
 def _splits_contexts(config: "VllmConfig") -> bool:

@@ -21,6 +21,11 @@ CAPTURE_ALL = Seam(
     "self create_forward_fn",
     "_capture_descs graphs",
 )
+PAUSE_COLLECTOR = Seam(
+    "vllm.utils.gc_utils:freeze_gc_for_cudagraph_capture",
+    "capture stock's graphs after a failed proof as safely as vLLM does",
+    CHOOSE_GRAPHS.retired_by,
+)
 DISPATCH = Seam(
     "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.dispatch",
     "give a step the smallest of our graphs that holds it, and record only whole graphs on a tape",
@@ -63,13 +68,20 @@ ANY_BUILDER = Seam(
     CHOOSE_GRAPHS.retired_by,
     fields="get_cudagraph_support reorder_batch_threshold",
 )
+BREAKABLE_BY_DEFAULT = Seam(
+    "vllm.config:VllmConfig._uses_breakable_cudagraph_by_default",
+    "tell the models that were written for graphs of their whole forward pass",
+    "models declaring whether their forward pass keeps state on the host",
+    "self",
+)
 
 _STOCKS = "stock's graphs are used"
 MIXED = Feature(
     "our graphs",
     (
         *(CHOOSE_GRAPHS, CAPTURE_ALL, DISPATCH, GATHER_BATCH, BATCH_ROWS, SAMPLE_STATES),
-        *(TARGET_GRAPHS, LONGEST_QUERY, ANY_BUILDER, *proving.ALL),
+        *(TARGET_GRAPHS, LONGEST_QUERY, ANY_BUILDER, PAUSE_COLLECTOR, BREAKABLE_BY_DEFAULT),
+        *proving.ALL,
     ),
     _STOCKS,
 )
@@ -78,7 +90,8 @@ _SETTINGS = {
     "VllmConfig": "speculative_config lora_config kv_transfer_config ec_transfer_config "
     "aux_output_config offload_config watermark_config observability_config",
     "ModelConfig": "is_moe is_mm_prefix_lm is_hybrid is_diffusion is_encoder_decoder use_mla "
-    "enforce_eager logits_processors enable_prompt_embeds enable_trace_replay return_sampling_mask",
+    "enforce_eager logits_processors enable_prompt_embeds enable_trace_replay return_sampling_mask "
+    "rswa_window",
     "ParallelConfig": "data_parallel_size pipeline_parallel_size use_ubatching "
     "decode_context_parallel_size prefill_context_parallel_size enable_eplb "
     "enable_batch_sharded_sampling",
