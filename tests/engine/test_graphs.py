@@ -1,5 +1,6 @@
 """Which mixed graphs an engine captures, and which a step takes. Replays need tests/identity."""
 
+import gc
 import random
 from types import SimpleNamespace
 from unittest import mock
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from tests.conftest import has_gpu
+from vllm_cc.engine import seams
 from vllm_cc.engine.runner import RunnerHooks, running
 from vllm_cc.policy.switches import Switch
 
@@ -34,7 +36,7 @@ def group_of(backend):
 class Engine:
     """vLLM's own graph manager under our choice, with graphs that are only names."""
 
-    def __init__(self, config, switches, groups, mode, is_target=True, images=None):
+    def __init__(self, config, switches, groups, mode, is_target=True, images=None, deepstack=0):
         from vllm.config import CUDAGraphMode
         from vllm.v1.worker.gpu import cudagraph_utils as graphs
         from vllm.v1.worker.gpu.model_states.default import DefaultModelState
@@ -45,6 +47,7 @@ class Engine:
         self.runner = SimpleNamespace(
             vllm_config=config,
             model_config=config.model_config,
+            model=SimpleNamespace(deepstack_num_level=deepstack),
             model_state=object.__new__(DefaultModelState),
             attn_groups=[groups],
             encoder_cache=images and SimpleNamespace(mm_features=images),
@@ -52,27 +55,33 @@ class Engine:
             prepare_inputs=lambda *args: SimpleNamespace(max_query_len=None),
             capture_model=self.capture,
             maybe_setup_dummy_loras=lambda config: torch.no_grad(),
-            lora_config=None,
+            lora_config=config.lora_config,
         )
         self.hooks.bind(self.runner)
         self.choice, self.captures = self.hooks.add(GraphChoice(self.hooks)), []
+        self.collecting, self.runs = [], []
         kind = graphs.ModelCudaGraphManager if is_target else graphs.CudaGraphManager
         rows = {1: config.scheduler_config.max_num_seqs}
         with running(self.hooks):
-            self.manager = kind(config, torch.device("cpu"), CUDAGraphMode[mode], rows)
+            cases = [0, 2] if config.lora_config else None
+            self.manager = kind(config, torch.device("cpu"), CUDAGraphMode[mode], rows, cases)
 
     def capture(self, profile_only):
+        from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
+
         def run(prepare):
             for graph in self.wanted():
                 prepare(graph)
                 self.captures.append(graph)
+                self.collecting.append(gc.isenabled())
                 self.manager.graphs |= {graph: None} if graph.cg_mode.name == "FULL" else {}
             self.manager._graphs_captured = True
 
-        self.choice.capture(run, lambda graph: self.forward)
+        with freeze_gc_for_cudagraph_capture():
+            self.choice.capture(run, lambda graph: lambda mode: self.forward(graph))
 
-    def forward(self, mode):
-        pass
+    def forward(self, graph):
+        self.runs.append(graph)
 
     def wanted(self):
         return [graph for each in self.manager._capture_descs.values() for graph in each]
@@ -109,6 +118,7 @@ def engine(config_for, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", int)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
     monkeypatch.setattr(choice, "disprove", lambda *args: None)
+    monkeypatch.setattr(gc, "collect", int)  # Each takes a second.
     flash = group_of("FLASH_ATTN").backend.get_builder_cls()
     monkeypatch.setattr(flash, "_cudagraph_support", AttentionCGSupport.ALWAYS)  # As on Hopper.
 
@@ -121,6 +131,11 @@ def engine(config_for, monkeypatch):
         compilation.decode_cudagraph_capture_request_sizes = [1, 8]
         compilation.max_cudagraph_capture_size = largest
         config.cache_config.kv_cache_memory_bytes = more.pop("cache_bytes", None)
+        config.lora_config = more.pop("lora", None)
+        breakable = more.pop("breakable", None)
+        compilation.use_breakable_cudagraph = breakable is not None
+        by_default = seams.BREAKABLE_BY_DEFAULT.name
+        monkeypatch.setattr(type(config), by_default, lambda _: breakable == "by default")
         made = Engine(config, switches, [group_of(backend)], mode, **more)
         assert compilation.prefill_cudagraph_capture_token_sizes == own
         assert (made.manager.max_num_reqs, made.manager.cudagraph_mode.name) == (rows, mode)
@@ -192,11 +207,51 @@ def test_a_step_takes_the_smallest_graph_that_holds_it_and_little_padding(engine
         assert made.step(100) == ("NONE", 100) and made.step(decodes=5) == ("FULL", 8)
 
 
-def test_a_prompt_with_an_image_takes_one_of_stocks_graphs(engine):
-    made = engine(images={"r0": ["an image"], "r1": []})
+@pytest.mark.parametrize(
+    ("settings", "small", "wide"),
+    [
+        ({}, ("PIECEWISE", 256), ("NONE", 600)),
+        ({"breakable": "by default"}, ("FULL", 200), ("FULL", 608)),
+        ({"breakable": "by default", "deepstack": 3}, ("NONE", 200), ("NONE", 600)),
+        ({"breakable": "forced"}, ("NONE", 200), ("NONE", 600)),
+        ({"breakable": "forced", "backend": "TRITON_MLA"}, ("NONE", 200), ("NONE", 600)),
+    ],
+)
+def test_no_graph_leaves_out_what_a_model_does_with_an_image_on_the_host(
+    engine, settings, small, wide
+):
+    made = engine(images={"r0": ["an image"], "r1": []}, **settings)
     made.runner.capture_model()
-    assert made.step(200) == ("PIECEWISE", 256) and made.step(600) == ("NONE", 600)
-    assert made.step(199, decodes=1) == ("FULL", 200)
+    assert (made.step(200), made.step(600)) == (small, wide)
+    mode = "PIECEWISE" if "backend" in settings else "FULL"
+    assert made.step(199, decodes=1) == (mode, 200) and made.step(decodes=5) == ("FULL", 8)
+
+
+def test_qwen3_vl_clears_an_image_only_in_python_and_says_so_by_its_levels():
+    """In a graph that was captured with no image, the image would stay for the next requests."""
+    from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration as Model
+
+    model = SimpleNamespace(deepstack_input_embeds=[torch.ones(4)], deepstack_num_level=1)
+    for host_knows in (0, 4):
+        model.deepstack_input_embeds_num_tokens = host_knows
+        Model._clear_deepstack_input_embeds(model, 4)
+        assert model.deepstack_input_embeds[0].sum() == 4 - host_knows
+
+
+def test_a_small_step_with_an_image_is_not_padded_to_a_large_graph(engine):
+    """As on Blackwell, where vLLM's own graphs reach 8,192 tokens."""
+    made, rng = engine(images={"r0": ["an image"]}, largest=8192), random.Random(0)
+    made.runner.capture_model()
+    for tokens in (round(8192 ** rng.random()) for _ in range(300)):
+        mode, size = made.step(tokens)
+        assert mode == "PIECEWISE" and tokens <= size <= max(tokens + 128, 1.12 * tokens)
+
+
+def test_graphs_with_adapters_are_tried_too_and_the_plan_does_not_call_them_proved(engine):
+    made = engine(lora=object())
+    made.runner.capture_model()
+    assert {(run.num_tokens, run.num_active_loras) for run in made.runs} == {(1024, 0), (1024, 2)}
+    assert all("without adapters passed" in row.reason for row in made.hooks.decisions)
 
 
 @pytest.mark.parametrize("failing", ["proof", "capture"])
@@ -216,7 +271,7 @@ def test_a_failure_gives_up_wide_graphs_and_then_mixed_ones_and_says_why(
     made.runner.capture_model()
     assert [max(made.sizes(mode), default=0) for mode in ("FULL", "PIECEWISE")] == [whole, pieces]
     assert len(made.captures) == len(set(made.captures)) and {*made.wanted()} <= {*made.captures}
-    assert set(made.manager.graphs) <= set(made.wanted())
+    assert set(made.manager.graphs) <= set(made.wanted()) and not any(made.collecting)
     assert made.step(99) == ("FULL" if whole else "PIECEWISE", 104) and made.step(600)[0] == "NONE"
     off = {row.setting: row.reason for row in made.hooks.decisions if row.value == "off"}
     assert set(off) == made.hooks.fallbacks == set(BOTH.split()[2 - failures :])

@@ -87,12 +87,13 @@ class GraphChoice:
         while graphs is not None and self._capture_missing is not None and self._still_on():
             is_wide = Switch.WIDE_GRAPHS in self.hooks.switches
             if not (fault := self._attempt(functools.partial(disprove, runner, graphs, is_wide))):
-                passed = f"; replays passed their proof ({time.perf_counter() - started:.1f} s)"
+                which = "replays" + " without adapters" * (runner.lora_config is not None)
+                passed = f"; {which} passed their proof ({time.perf_counter() - started:.1f} s)"
                 for row in [row for row in self.hooks.decisions if row.setting in self._still_on()]:
                     self.hooks.decide(row._replace(reason=row.reason + passed))
                 break
             self._give_up(fault)
-            with runner.maybe_setup_dummy_loras(runner.lora_config):
+            with seams.PAUSE_COLLECTOR.get()(), runner.maybe_setup_dummy_loras(runner.lora_config):
                 self._capture_missing()
         self._replays = 0
 

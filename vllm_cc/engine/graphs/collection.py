@@ -1,6 +1,7 @@
 """One graph manager's mixed graphs: which are captured, and which a step takes."""
 
 import dataclasses
+import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from vllm.config import CUDAGraphMode
 
-from vllm_cc.engine.graphs import mixed, trials, wide
+from vllm_cc.engine.graphs import media, mixed, trials, wide
 from vllm_cc.engine.graphs.attention import Attention
 from vllm_cc.engine.graphs.fixing import FixedPlans
 from vllm_cc.engine.runner import RunnerHooks
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.cudagraph_utils import CreateForwardFn, CudaGraphManager
     from vllm.v1.worker.gpu.model_runner import BatchReqState
 
-# Where some steps fit no whole graph, such as those with an image or with very many prompts, this
-# many of vLLM's own graphs are kept for them.
-_KEPT_PIECES = 4
+# Where some steps fit no whole graph, such as those with an image or with very many prompts, a few
+# of vLLM's own graphs are kept for them. Up to this size, padding costs less than launches do.
+_KEPT_PIECES, _CHEAP_TOKENS = 4, 512
+# More tokens than any graph has.
+NO_GRAPH = sys.maxsize
 
 
 class MixedGraphs:
@@ -38,6 +41,7 @@ class MixedGraphs:
         # In order of size.
         self.whole: list[Graph] = []
         self._hooks, self._attention, self._choose_stocks = hooks, attention, choose_stocks
+        self._for_media = media.fullest_graph_for_media(hooks.runner, manager.use_breakable_cg)
         self._captured: set[Graph] = set()
         self._fewest_tokens = 0
         self._batch: BatchReqState | None = None
@@ -67,10 +71,8 @@ class MixedGraphs:
         pieces = [*(n for n in own if n > most), *wide.thinned([n for n in wider if n > most])]
         if wide.reaches_far(config) and wider:
             whole = wide.thinned(whole)
-        leaves_media = self._hooks.runner.encoder_cache is not None and not self._takes_media()
-        if own and (leaves_media or self._attention.gdn):
-            shares = (own[-1] * (1 + n) // _KEPT_PIECES for n in range(_KEPT_PIECES))
-            pieces = sorted({*pieces, *(own[bisect_left(own, size)] for size in shares)})
+        if own and (self._for_media == CUDAGraphMode.PIECEWISE or self._attention.gdn):
+            pieces = sorted({*pieces, *_few_of(own)})
         return whole, pieces
 
     @contextmanager
@@ -80,22 +82,19 @@ class MixedGraphs:
         with wide.offering(manager.vllm_config, sizes):
             yield
 
-    def _takes_media(self) -> bool:
-        """With breakable graphs, vLLM too captures all that a model does with an image's tokens."""
-        return self.manager.use_breakable_cg and not self._hooks.runner.model_config.is_mm_prefix_lm
-
     def try_widest(self, prepare: "CreateForwardFn") -> str | None:
         """Runs the widest of each kind uncaptured: torch cannot go on after a failed capture."""
         config, is_wide = self._hooks.vllm_config, Switch.WIDE_GRAPHS in self._hooks.switches
         pieces = self.manager._capture_descs.get(CUDAGraphMode.PIECEWISE, [])
-        tried = [*self.whole[-1:], *pieces[:1] * is_wide]
+        whole = _widest_of(self.whole)
+        tried = [*whole, *_widest_of(pieces) * is_wide]
         with torch.inference_mode(), self._preparing(prepare) as ours:
             for graph in tried:
                 ours(graph)(CUDAGraphMode.NONE)  # The first run may tune kernels, which waits.
-            if self.whole:
-                trials.run_without_waiting(ours(self.whole[-1]))
+            for graph in whole:
+                trials.run_without_waiting(ours(graph))
             if is_wide and config.cache_config.kv_cache_memory_bytes:
-                widest = max(tried, key=lambda graph: graph.num_tokens)
+                widest = max(tried, key=lambda graph: (graph.num_tokens, graph.num_active_loras))
                 fullest = config.scheduler_config.max_num_batched_tokens / widest.num_tokens
                 return trials.lack_of_memory(ours(widest), fullest)
         return None
@@ -156,19 +155,28 @@ class MixedGraphs:
 
     def dispatch(self, stocks: Callable[[int], "Graph"], requests: int, tokens: int) -> "Graph":
         """`stocks` gives vLLM's own choice for this batch, had it that many tokens."""
+        if (fullest := self._fullest_graph()) == CUDAGraphMode.NONE:
+            return dataclasses.replace(stocks(NO_GRAPH), num_tokens=tokens)
         found = stocks(tokens)
         if found.uniform_token_count is not None:
             return found
-        padded = max(tokens, self._fewest_tokens)
-        if (graph := self._whole_for(requests, padded, found.num_active_loras)) is not None:
+        padded, loras = max(tokens, self._fewest_tokens), found.num_active_loras
+        if fullest == CUDAGraphMode.FULL and (graph := self._whole_for(requests, padded, loras)):
             return graph
         if padded > tokens and (found := stocks(padded)).cg_mode == CUDAGraphMode.NONE:
             return dataclasses.replace(found, num_tokens=tokens)
         return found
 
+    def _fullest_graph(self) -> CUDAGraphMode:
+        """The kind that the step in hand may take."""
+        if self._for_media == CUDAGraphMode.FULL or self._batch is None:
+            return CUDAGraphMode.FULL
+        has_media = media.has_media(self._hooks.runner, self._batch)
+        return self._for_media if has_media else CUDAGraphMode.FULL
+
     def _whole_for(self, requests: int, tokens: int, loras: int) -> "Graph | None":
         batch, plans = self._batch, self._plans
-        if batch is None or plans is None or self._has_media(batch):
+        if batch is None or plans is None:
             return None
         rows, first = plans.rows(batch), bisect_left(self.whole, tokens, key=lambda g: g.num_tokens)
         for graph in self.whole[first:]:
@@ -177,10 +185,15 @@ class MixedGraphs:
                 return graph
         return None
 
-    def _has_media(self, batch: "BatchReqState") -> bool:
-        """Whether a prompt has an image or a sound that a whole graph might not see."""
-        cache = self._hooks.runner.encoder_cache
-        if cache is None or self._takes_media():
-            return False
-        prompts = (batch.req_ids[row] for row in batch.is_prefilling_np.nonzero()[0])
-        return any(cache.mm_features.get(name) for name in prompts)
+
+def _few_of(sizes: list[int]) -> set[int]:
+    cheap = min(sizes[-1], _CHEAP_TOKENS)
+    shares = (cheap * (1 + n) // _KEPT_PIECES for n in range(_KEPT_PIECES))
+    larger = wide.thinned([size for size in sizes if size > cheap])
+    return {*(sizes[bisect_left(sizes, size)] for size in shares), *larger}
+
+
+def _widest_of(graphs: list["Graph"]) -> list["Graph"]:
+    """With LoRA there are several, for different numbers of adapters."""
+    tokens = max((graph.num_tokens for graph in graphs), default=0)
+    return [graph for graph in graphs if graph.num_tokens == tokens]

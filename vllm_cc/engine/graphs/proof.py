@@ -5,7 +5,6 @@ allow a few times what the ordinary path differs from itself by when it batches 
 """
 
 import random
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,7 +13,7 @@ import torch
 from vllm import SamplingParams
 
 from vllm_cc.engine.graphs import seams
-from vllm_cc.engine.graphs.collection import MixedGraphs
+from vllm_cc.engine.graphs.collection import NO_GRAPH, MixedGraphs
 from vllm_cc.engine.proving.requests import NO_ROOM, MadeUpRequests, Request, Schedule
 
 if TYPE_CHECKING:
@@ -28,7 +27,6 @@ _ALWAYS_ALLOWED, _NEVER_ALLOWED = 0.03, 0.5
 # An engine for one request has no other way to batch, so its noise is unknown.
 _ALLOWED_ALONE = 0.25
 _STEPS, _WIDE_STEP = 5, 2
-_NO_GRAPH = sys.maxsize
 
 
 class _Run(NamedTuple):
@@ -49,9 +47,11 @@ def disprove(runner: "GPUModelRunner", graphs: MixedGraphs, is_wide: bool) -> st
     else:
         return NO_ROOM
     one_by_one = [{name: count} for step in schedule for name, count in step.items()]
-    expected = _run(runner, graphs, together, lambda number: _NO_GRAPH)
-    again = _run(runner, graphs, MadeUpRequests(runner, requests, one_by_one), lambda n: _NO_GRAPH)
-    actual = _run(runner, graphs, together, lambda n: past_own * (is_wide and n == _WIDE_STEP))
+    expected = _run(runner, graphs, together, lambda number: NO_GRAPH)
+    again = _run(runner, graphs, MadeUpRequests(runner, requests, one_by_one), lambda n: NO_GRAPH)
+    # One step is padded to a wide graph, or else to vLLM's largest, which on Blackwell is wide too.
+    large = past_own if is_wide else past_own - 1
+    actual = _run(runner, graphs, together, lambda number: large * (number == _WIDE_STEP))
     if not torch.equal(expected.written_blocks, actual.written_blocks):
         return "a replay writes other blocks of the KV cache than the ordinary path does"
     parts = [_by_part(run.states, requests, schedule) for run in (expected, again, actual)]
