@@ -19,7 +19,8 @@ SLICE_BYTES = 8 << 20
 _MOST_BLOCKS = 512
 # A slot begins with the numbers of its blocks, so that they cross with them.
 _HEAD_BYTES = 8 * _MOST_BLOCKS
-# An engine that never stops launching still lets slices have about a fifth of the time.
+# An engine that never stops launching still lets slices have about a fifth of the time, or a
+# tenth for stores, which cross twice.
 _LONGEST_YIELD_S = 0.004
 
 
