@@ -18,10 +18,12 @@ from vllm import EngineArgs  # isort: skip
 import torch
 from vllm import _cpu_ops, distributed
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from vllm_cc.engine.bundle.dummy_weights import state_of
+from vllm_cc.engine.bundle.facts import differing
 from vllm_cc.engine.cpu_preview import platform
 from vllm_cc.engine.loader.pool_loader import PoolLoader
 
@@ -36,6 +38,10 @@ def load(loader, config, device):
     for parameter in model.parameters():
         parameter.data.view(-1).view(torch.uint8).fill_(0x55)
     loader.load_weights(model, config.model_config)
+    return model
+
+
+def bytes_of(model):
     return {name: p.data.view(-1).view(torch.uint8) for name, p in model.named_parameters()}
 
 
@@ -53,11 +59,14 @@ def compare(folder, name, config, rank, tidy):
         stock = copy.copy(config.load_config)
         stock.model_loader_extra_config = {}
         try:
-            ours = load(PoolLoader(config.load_config), config, device)
+            model = load(PoolLoader(config.load_config), config, device)
+            ours, state = bytes_of(model), dict(state_of(model, ""))
             config.model_config.model = tidy or config.model_config.model
-            theirs = load(DefaultModelLoader(stock), config, device)
+            theirs = bytes_of(load(DefaultModelLoader(stock), config, device))
             result["differing"] = [n for n in theirs if not torch.equal(theirs[n], ours[n])]
             result["bytes"] = sum(map(len, theirs.values()))
+            dummy = dict(state_of(load(DummyModelLoader(stock), config, device), ""))
+            result["unlike_dummy"], result["state"] = differing(dummy, state), len(state)
         except Exception as error:
             logging.exception("Loading %s", name)
             result["error"] = str(error)

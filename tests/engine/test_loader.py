@@ -120,6 +120,11 @@ def test_every_parameter_is_identical_and_only_the_ranks_own_bytes_cross(outcome
         assert 0 <= result["bytes"] - carried < 4096 * (name in ("fp8", "4-bit")) + 1
 
 
+@pytest.mark.parametrize("name", LOADED)
+def test_a_bundle_that_was_warmed_with_dummy_weights_would_fit(outcome, name):
+    assert outcome(name)["unlike_dummy"] == [] and outcome(name)["state"] > 100
+
+
 def test_another_format_goes_to_the_stock_loader_with_the_reason(outcome):
     result = outcome("pickled")
     assert result["differing"] == []

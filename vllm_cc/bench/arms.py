@@ -35,9 +35,7 @@ class BenchArm(Arm):
         return str(Arm(self.name or self.kind, self.profile))
 
     def environment(self) -> dict[str, str]:
-        environ = environment(Arm(self.kind, self.profile))
-        if "HF_HUB_OFFLINE" not in os.environ:
-            del environ["HF_HUB_OFFLINE"]  # Unlike verify, it may download as `vllm serve` does.
+        environ = environment(Arm(self.kind, self.profile), may_download=True)
         own = dict(self.variables)
         if "PYTHONPATH" in own and "PYTHONPATH" in environ:
             # The inherited one may be how vllm-cc itself is found.

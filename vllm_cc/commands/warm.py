@@ -88,10 +88,9 @@ def _fill(
     """The plan is forced on, since what it changes in vLLM's settings is in the caches' keys."""
     arm = Arm(CC_AWARE)
     arguments = ["serve", *deployment.arguments(arm), "--cc-attest=off", *_tuning(deployment)]
-    variant = {name: os.environ[name] for name in [VARIABLES["variant"]] if name in os.environ}
     server = Server(
         lambda listen: arm.command(VLLM_MODULE, [*arguments, *listen], Path()),
-        environment(arm) | variant | caches.variables(folder) | {WARMING_VARIABLE: str(folder)},
+        server_environment(folder),
         log,
     )
     longest, most = _ON_CPU_PREVIEW if on_cpu_preview() else _ON_GPU
@@ -109,6 +108,13 @@ def _fill(
             raise CcError(f"the server failed on these requests:\n{server.last_words()}")
     finally:
         server.stop(STOP_PATIENCE_S)
+
+
+def server_environment(folder: Path) -> dict[str, str]:
+    # Offline, vLLM puts a Hub model's folder in place of its name, and so in the caches' keys.
+    environ = environment(Arm(CC_AWARE), may_download=True)
+    variant = {name: os.environ[name] for name in [VARIABLES["variant"]] if name in os.environ}
+    return environ | variant | caches.variables(folder) | {WARMING_VARIABLE: str(folder)}
 
 
 def _tuning(deployment: Deployment) -> list[str]:

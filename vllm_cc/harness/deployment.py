@@ -111,9 +111,9 @@ class Deployment:
         return (self.variant if arm.kind == CC_AWARE else parse_variant(arm.kind)).switches
 
 
-def environment(arm: Arm) -> dict[str, str]:
+def environment(arm: Arm, may_download: bool = False) -> dict[str, str]:
     defaults = {
-        "HF_HUB_OFFLINE": "1",
+        **({} if may_download else {"HF_HUB_OFFLINE": "1"}),
         # Stock otherwise kills its engine at once, and the same GPUs must serve the next.
         "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": str(STOP_PATIENCE_S // 2),
     }

@@ -5,6 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -114,19 +115,46 @@ def test_a_worker_that_inherited_nothing_opens_the_same_bundle_or_none(make, bun
     assert caches.variables(own).items() <= own_environ.items()
 
 
+@pytest.mark.parametrize("offline", [None, "1"])
+def test_warming_is_offline_only_if_serving_would_be(own_environ, tmp_path, offline):
+    from vllm_cc.commands.warm import server_environment
+
+    own_environ.pop("HF_HUB_OFFLINE", None)
+    own_environ.update({"HF_HUB_OFFLINE": offline} if offline else {})
+    assert server_environment(tmp_path).get("HF_HUB_OFFLINE") == offline
+
+
+@pytest.mark.parametrize(("flags", "is_kept"), [((), True), (("--data-parallel-size", "2"), False)])
+def test_only_a_lone_engine_keeps_its_head_start(
+    make, bundle, own_environ, monkeypatch, flags, is_kept
+):
+    from vllm_cc.engine.bundle import head_start
+
+    monkeypatch.setattr(head_start, "_begun", [early := mock.Mock()])
+    own_environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    make(*ON, "--cc-cache", bundle.path, *flags)
+    assert early.dismiss.called != is_kept
+
+
 def test_a_ranks_tuning_is_loaded_although_the_plan_tunes_nothing(make, tmp_path, monkeypatch):
     from flashinfer.autotuner import AutoTuner
 
     from vllm_cc.engine.bundle import seams
-    from vllm_cc.engine.bundle.worker import load_tuning
+    from vllm_cc.engine.bundle.worker import load_tuning, logger
 
     (file := tmp_path / "tuning/rank0.json").parent.mkdir()
     file.write_text(json.dumps({"('gemm', 'Runner', ((8, 8),))": ["Runner", 7]}))
     monkeypatch.setattr(AutoTuner, "_instance", None)
     monkeypatch.setattr(seams.USES_STORE.owner, seams.USES_STORE.name, lambda runner: False)
     monkeypatch.setattr(seams.TUNING_FILE.owner, seams.TUNING_FILE.name, lambda runner: file)
-    load_tuning(SimpleNamespace(vllm_config=make(*ON), model_runner=None), tmp_path)
-    assert list(AutoTuner.get()._file_configs.values()) == [("Runner", 7)]
+    monkeypatch.setattr(logger, "warning", warn := mock.Mock())
+    worker = SimpleNamespace(vllm_config=make(*ON), model_runner=None)
+    warn.reset_mock()
+    load_tuning(worker, tmp_path)
+    assert list(AutoTuner.get()._file_configs.values()) == [("Runner", 7)] and not warn.called
+    file.rename(file.with_name("for other settings.json"))
+    load_tuning(worker, tmp_path)
+    assert "untuned kernels" in warn.call_args.args[0]
 
 
 def test_nodes_must_agree_on_the_bundle_in_the_manifest(vllm_loaded):

@@ -38,6 +38,10 @@ def fingerprints(factors: Mapping[str, object], prefix: str = "") -> Iterator[tu
             yield prefix + name, digest(json.dumps(value, sort_keys=True).encode())[-4:]
 
 
+def differing(theirs: Mapping[str, str], ours: Mapping[str, str]) -> list[str]:
+    return sorted({name for name, _ in theirs.items() ^ ours.items()})
+
+
 def _version(package: str) -> str:
     try:
         return metadata.version(package)

@@ -21,7 +21,11 @@ def create_config(make: Callable[[], "VllmConfig"], args: "EngineArgs") -> "Vllm
     extra = vllm_config.additional_config
     has_bundle = isinstance(extra, dict) and options.WORKER_KEY in extra
     spawns = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "spawn"
-    if not (has_bundle and spawns) or vllm_config.parallel_config.data_parallel_backend == "ray":
+    parallel = vllm_config.parallel_config
+    # With several API servers the engine must import again, for their folder of metrics. With
+    # several engines, the first process to be spawned is their coordinator.
+    is_one_pair = args._api_process_count == parallel.data_parallel_size == 1
+    if not (has_bundle and spawns and is_one_pair) or parallel.data_parallel_backend == "ray":
         head_start.dismiss()
     return vllm_config
 

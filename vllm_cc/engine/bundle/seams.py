@@ -10,6 +10,18 @@ FINISH_START = Seam(
 )
 IN_WORKER = Feature("a bundle's tuning", (FINISH_START,), "FlashInfer chooses untuned kernels")
 
+_CHECK, _GUARDS = (
+    "compare real weights' model with dummy ones'",
+    "guards on a cached compiled model",
+)
+LOAD_WEIGHTS = Seam("vllm.v1.worker.worker_base:WorkerBase.load_model", _CHECK, _GUARDS, "self")
+MODELS = Seam(
+    "vllm.v1.worker.gpu_worker:Worker", _CHECK, _GUARDS, fields="get_model get_draft_model"
+)
+DUMMY_WEIGHTS = Feature(
+    "a check of a bundle's dummy weights", (LOAD_WEIGHTS, MODELS), "warm with the real ones"
+)
+
 _CACHE = "vllm.model_executor.warmup.flashinfer_autotune_cache:"
 _REPLAY = "a setting that loads FlashInfer's tuning, and tunes nothing"
 USES_STORE = Seam(_CACHE + "use_flashinfer_autotune_v2", "see which form it has", _REPLAY, "runner")
@@ -32,4 +44,4 @@ INSPECT_APART = Seam(
 )
 QUICK_FACTS = Feature("reading a model's facts in place", (INSPECT_APART,), "warming takes longer")
 
-FEATURES = (IN_WORKER, TUNING, QUICK_FACTS)
+FEATURES = (IN_WORKER, DUMMY_WEIGHTS, TUNING, QUICK_FACTS)

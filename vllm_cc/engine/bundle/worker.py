@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm_cc.engine.bundle import caches, facts, frontend, seams
+from vllm_cc.engine.bundle import caches, dummy_weights, facts, frontend, seams
 from vllm_cc.engine.startup import cache_key
 from vllm_cc.engine.startup import seams as startup
 
@@ -34,6 +34,8 @@ def starting(wrapper: "WorkerWrapperBase", note: dict[str, str]) -> Iterator[Non
     speaks = wrapper.global_rank == 0 and not vllm_config.parallel_config.data_parallel_index
     if speaks and startup.CACHE_KEY.check():
         (_save_key if is_warming else _compare_key)(folder / _KEY_FILE, vllm_config)
+    if seams.DUMMY_WEIGHTS.check():
+        _after_loading(worker, dummy_weights.save if is_warming else dummy_weights.compare, folder)
     if is_warming or not seams.IN_WORKER.check():
         return
     warm_up: Callable[[], object] = getattr(worker, seams.FINISH_START.name)
@@ -75,9 +77,19 @@ def _compare_key(file: Path, vllm_config: "VllmConfig") -> None:
     if not file.exists():
         return
     theirs, ours = json.loads(file.read_bytes()), key_of(vllm_config)
-    if differing := sorted({name for name, _ in theirs.items() ^ ours.items()}):
+    if differing := facts.differing(theirs, ours):
         message = "The bundle was made with other settings, so its compiled model is unused: %s."
         logger.warning(message, ", ".join(differing))
+
+
+def _after_loading(worker: "Worker", then: Callable[["Worker", Path], None], folder: Path) -> None:
+    load: Callable[..., None] = getattr(worker, seams.LOAD_WEIGHTS.name)
+
+    def load_and_go_on(*args: object, **named: object) -> None:
+        load(*args, **named)
+        then(worker, folder)
+
+    setattr(worker, seams.LOAD_WEIGHTS.name, load_and_go_on)
 
 
 def load_tuning(worker: "Worker", folder: Path) -> None:
@@ -89,8 +101,13 @@ def load_tuning(worker: "Worker", folder: Path) -> None:
         root = os.environ[caches.TUNING_VARIABLE]
         with seams.ATTACH_STORE.get()(mode="replay", cache_root=root):
             pass  # The store stays attached.
-    elif (file := seams.TUNING_FILE.get()(worker.model_runner)).exists():
-        seams.TUNER.get().get().load_configs(str(file))
+        return
+    file = seams.TUNING_FILE.get()(worker.model_runner)
+    if not (file.exists() and seams.TUNER.get().get().load_configs(str(file))):
+        logger.warning(
+            "The bundle's FlashInfer tuning was made with other settings or libraries, so this "
+            "rank serves with untuned kernels. Warm with the flags that you serve with."
+        )
 
 
 def _log_compiled(folder: Path, began_ns: int) -> None:
