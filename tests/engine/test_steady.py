@@ -31,22 +31,31 @@ def kind_of(monkeypatch):
 
     monkeypatch.setattr("vllm.v1.worker.gpu.buffer_utils.is_uva_available", lambda: False)
 
-    def find(*options, query=1, drafts=None, has_prefill=False, **of_step):
+    def find(*options, query=1, drafts=None, has_prefill=False, after=(), **of_step):
         rows, states = range(len(options)), SamplingStates(8, 1000)
         flags = np.zeros(8, bool)
         sampler = SimpleNamespace(sampling_states=states, use_flashinfer=True)
         sampler.needs_logits_processing = sampler.may_mask_logits = flags
         sampler.penalties_state = SimpleNamespace(use_penalty=flags)
         names = SimpleNamespace(req_id_to_index=dict(zip(rows, rows, strict=True)))
-        kinds = Kinds(SimpleNamespace(max_num_reqs=8, sampler=sampler, req_states=names))
+        runner = SimpleNamespace(max_num_reqs=8, sampler=sampler, req_states=names)
+        runner.encoder_cache = SimpleNamespace(mm_features={"text": [], "image": ["an image"]})
+        kinds = Kinds(runner)
         for row, each in enumerate(options):
             states.add_request(row, params := SamplingParams(**each))
             kinds.note([SimpleNamespace(req_id=row, mm_features=[], sampling_params=params)])
         step = SchedulerOutput.make_empty()
         vars(step).update(of_step)
-        batch = SimpleNamespace(idx_mapping_np=np.array(rows), has_prefill=has_prefill)
-        batch.num_draft_tokens_np = None if drafts is None else np.array(drafts)
-        return kinds.of(step, batch, query)
+
+        def batch_with(prompt):
+            batch = SimpleNamespace(idx_mapping_np=np.array(rows), has_prefill=bool(prompt))
+            batch.req_ids, batch.is_prefilling_np = [prompt], np.array([bool(prompt)])
+            batch.num_draft_tokens_np = None if drafts is None else np.array(drafts)
+            return batch
+
+        for prompt in after:
+            kinds.of(step, batch_with(prompt), query)
+        return kinds.of(step, batch_with("text" if has_prefill else None), query)
 
     return find
 
@@ -87,6 +96,20 @@ def test_only_a_step_in_which_all_decode_alike_is_steady(kind_of):
     assert kind_of({}, has_prefill=True) is None
     assert kind_of({}, has_structured_output_requests=True) is None
     assert kind_of({}, scheduled_encoder_inputs={"0": [0]}) is None
+
+
+def test_the_step_after_an_image_takes_the_ordinary_path_and_the_next_is_steady(kind_of):
+    assert kind_of({}, after=["image"]) is None
+    for earlier in (["text"], ["image", None], ["image", "text"]):
+        assert kind_of({}, after=earlier) == kind_of({}) is not None
+
+
+def test_the_transformers_back_end_clears_an_image_in_the_next_steps_python():
+    from vllm.model_executor.models.transformers.multimodal import MultiModalMixin
+
+    model = SimpleNamespace(deepstack_input_embeds=torch.ones(1, 1, 4), deepstack_num_tokens=4)
+    MultiModalMixin._set_deepstack_input_embeds(model, None, None)
+    assert model.deepstack_input_embeds.sum() == model.deepstack_num_tokens == 0
 
 
 @pytest.mark.parametrize("kinds", [20, 2000])

@@ -28,5 +28,7 @@ def fullest_graph_for_media(runner: "GPUModelRunner", is_breakable: bool) -> CUD
 
 
 def has_media(runner: "GPUModelRunner", batch: "BatchReqState") -> bool:
+    if runner.encoder_cache is None:
+        return False
     prompts = (batch.req_ids[row] for row in batch.is_prefilling_np.nonzero()[0])
     return any(runner.encoder_cache.mm_features.get(name) for name in prompts)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from vllm import SamplingParams
 
+from vllm_cc.engine.graphs.media import has_media
+
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
     from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
@@ -41,6 +43,7 @@ class Kinds:
     def __init__(self, runner: "GPUModelRunner") -> None:
         self._runner = runner
         self._of_row = np.full(runner.max_num_reqs, _NEEDS_HOST, np.int32)
+        self._had_media = False
         # Any other option takes the ordinary path, so one that vLLM adds later does too.
         known, plain = {*_ON_GPU.split(), *_ELSEWHERE.split()}, SamplingParams()
         self._defaults = {n: getattr(plain, n) for n in plain.__struct_fields__ if n not in known}
@@ -54,7 +57,10 @@ class Kinds:
 
     def of(self, step: "SchedulerOutput", batch: "BatchReqState", query: int | None) -> Kind | None:
         """None unless the step is steady. `query` is None if the requests' lengths differ."""
-        if query is None or batch.has_prefill or step.scheduled_encoder_inputs:
+        # A model may clear an image's features in its next step's Python, which no tape holds.
+        follows_media = self._had_media
+        self._had_media = batch.has_prefill and has_media(self._runner, batch)
+        if query is None or batch.has_prefill or step.scheduled_encoder_inputs or follows_media:
             return None
         rows, drafts = batch.idx_mapping_np, batch.num_draft_tokens_np
         if query != 1 if drafts is None else (drafts != query - 1).any():

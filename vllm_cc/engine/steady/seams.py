@@ -13,7 +13,7 @@ BATCH = Seam(
     _GPU + "model_runner:BatchReqState",
     "tell a steady step",
     _WHOLE,
-    fields="req_ids idx_mapping_np has_prefill num_draft_tokens_np",
+    fields="req_ids idx_mapping_np has_prefill is_prefilling_np num_draft_tokens_np",
 )
 SAMPLE = Seam(
     _RUNNER + "sample_tokens",
