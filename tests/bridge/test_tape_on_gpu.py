@@ -72,3 +72,12 @@ def test_a_failed_recording_leaves_the_gpu_usable(new_recorder, fault):
         values.add_(2)
     play(recorder)
     assert values.tolist() == [3] * 4
+
+
+def test_an_event_from_a_recording_can_be_waited_for(new_recorder):
+    event, values = torch.cuda.Event(blocking=True), torch.ones(4, device="cuda")
+    with new_recorder().recording():
+        values.add_(1)
+        event.record()
+    event.synchronize()
+    assert event.query() and values.tolist() == [1] * 4

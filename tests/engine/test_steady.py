@@ -186,6 +186,20 @@ def test_a_model_state_with_steps_of_its_own_is_refused(base):
     assert found == [False, False, True, True]
 
 
+def test_flashinfers_own_decode_is_refused_with_its_remedy():
+    from vllm.v1.attention.backends.flashinfer import FlashInferMetadataBuilder
+
+    from vllm_cc.engine.steady.steps import _host_planner
+
+    def reason_with(**attributes):
+        assert set(attributes) <= set(FlashInferMetadataBuilder.build.__code__.co_names)
+        group = SimpleNamespace(metadata_builders=[SimpleNamespace(**attributes)])
+        return _host_planner(SimpleNamespace(attn_groups=[[group]]))
+
+    assert reason_with() is reason_with(use_trtllm_decode_attention=True) is None
+    assert "flashinfer-cubin" in reason_with(use_trtllm_decode_attention=False)
+
+
 def test_ranks_fall_back_together_but_one_alone_ends_the_start(monkeypatch):
     from vllm_cc.engine.proving import ranks as steps
     from vllm_cc.policy.switches import Switch

@@ -1,6 +1,5 @@
 """Makes a tape from code that runs once, while none of its GPU work does."""
 
-import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from vllm_cc.bridge.tape.capture import Capture, Piece
 from vllm_cc.bridge.tape.constants import Constants
+from vllm_cc.bridge.tape.precautions import events_recorded_again, no_garbage_collection
 from vllm_cc.errors import CcError
 
 
@@ -34,7 +34,8 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         try:
             with (
-                _no_garbage_collection(),
+                no_garbage_collection(),
+                events_recorded_again(),
                 self._capture.diverting(),
                 # A compiled function would be compiled again for the watcher, in mid-capture.
                 torch.compiler.set_stance("force_eager"),
@@ -75,18 +76,6 @@ class Recorder:
         self._is_capturing = False
         if (graph := self._capture.end()) is not None:
             self.tape.pieces.append(graph)
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """A Triton kernel that is collected unloads its module, which spoils a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Watcher(TorchFunctionMode):

@@ -85,7 +85,7 @@ class SteadySteps:
     def start(self) -> None:
         runner, started = self._hooks.runner, time.perf_counter()
         most_logits = self._memory_bytes // (runner.vocab_size * _BYTES_PER_LOGIT)
-        fault = _foreign_part(runner)
+        fault = _foreign_part(runner) or _host_planner(runner)
         try:
             if fault is None:
                 self._player = Player(self._path, open_capture(self._path.port, self._memory_bytes))
@@ -140,4 +140,15 @@ def _foreign_part(runner: "GPUModelRunner") -> str | None:
         foreign.append(runner.model_state)
     return (
         f"{type(foreign[0]).__name__} may have work for the host in every step" if foreign else None
+    )
+
+
+def _host_planner(runner: "GPUModelRunner") -> str | None:
+    """The proof would find this too, but could not say what to do about it."""
+    builders = (b for groups in runner.attn_groups for g in groups for b in g.metadata_builders)
+    if all(getattr(builder, "use_trtllm_decode_attention", True) for builder in builders):
+        return None
+    return (
+        "FlashInfer plans each decode on the host, since it is not using TensorRT-LLM's kernels; "
+        "without a network they need the package flashinfer-cubin"
     )
