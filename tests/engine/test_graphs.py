@@ -170,11 +170,16 @@ def test_each_attention_gets_whole_graphs_as_far_as_it_can_and_then_pieces(
     assert len(made.wanted()) <= 2 + settings.get("largest", 512) // 8 + 16
 
 
-def test_a_back_end_that_splits_prompts_off_is_not_believed_when_it_declares_always(engine):
+@pytest.mark.parametrize(
+    "splitting", [{}, {"reorder_batch_threshold": None, "decode_threshold": 1}]
+)
+def test_a_back_end_that_splits_prompts_off_is_not_believed_when_it_declares_always(
+    engine, splitting
+):
     from vllm.v1.attention.backend import AttentionCGSupport, subclass_attention_backend
 
     base = group_of("TRITON_MLA").backend
-    eager = type("Eager", (base.get_builder_cls(),), {})
+    eager = type("Eager", (base.get_builder_cls(),), splitting)
     eager.get_cudagraph_support = lambda *args: AttentionCGSupport.ALWAYS
     made = engine(backend=subclass_attention_backend("Eager", base, eager))
     assert made.sizes("FULL") == [] and made.hooks.fallbacks == set()

@@ -52,7 +52,8 @@ def _add(found: Attention, runner: "GPUModelRunner", group: "AttentionGroup") ->
         return seams.changed(seams.LATENT)
     support = builder.get_cudagraph_support(config, group.kv_cache_spec)
     # Some declare ALWAYS and mean any batch of decodes. Those still split prompts off, on the host.
-    if support != AttentionCGSupport.ALWAYS or builder.reorder_batch_threshold is not None:
+    splits = builder.reorder_batch_threshold is not None or hasattr(builder, "decode_threshold")
+    if support != AttentionCGSupport.ALWAYS or splits:
         return f"{group.backend.__name__} plans a mixed step on the host"
     if _is_exactly(builder, seams.FLASH_BUILDER.target):
         found.flash.append(builder)

@@ -21,7 +21,8 @@ def fullest_graph_for_media(runner: "GPUModelRunner", is_breakable: bool) -> CUD
     if not is_breakable:
         return CUDAGraphMode.PIECEWISE  # torch.compile's pieces begin below that Python.
     was_written_for_it = seams.BREAKABLE_BY_DEFAULT.get()(runner.vllm_config)
-    if not was_written_for_it or getattr(runner.model, "deepstack_num_level", 0):
+    has_deepstack = getattr(runner.model, "deepstack_num_level", 0) > 0
+    if has_deepstack or not was_written_for_it:
         return CUDAGraphMode.NONE
     # Where an image's tokens attend to each other, the mask is planned on the host.
     return CUDAGraphMode.PIECEWISE if runner.model_config.is_mm_prefix_lm else CUDAGraphMode.FULL
