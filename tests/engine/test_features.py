@@ -243,3 +243,21 @@ def test_kimi_k3_is_told_that_there_is_no_symmetric_memory(plain_config):
     fields = {"model_config": model, "parallel_config.tensor_parallel_size": 8}
     multicast.steer_model(changed(plain_config, fields))
     assert kimi.get_symmetric_memory_topology(None) is kimi.SymmetricMemoryTopology.UNSUPPORTED
+
+
+@on_preview
+@pytest.mark.parametrize("given", [{}, {"decode_backend": "auto"}])
+def test_glm_5_next_is_kept_off_the_decode_that_it_takes_by_default(
+    plain_config, given, monkeypatch
+):
+    from vllm.models.glm5next.nvidia.specialized_decode import runtime
+
+    from vllm_cc.engine.repairs import multicast
+
+    monkeypatch.setattr(runtime, "unsupported", lambda config: [])  # As with its real checkpoint.
+    model = SimpleNamespace(architecture="Glm5NextForConditionalGeneration", max_model_len=64)
+    fields = {"model_config": model, "parallel_config.tensor_parallel_size": 4}
+    config = changed(plain_config, fields | {"additional_config": dict(given)})
+    assert runtime.specialized_decode_config(config) is not None
+    multicast.steer_model(config)
+    assert runtime.specialized_decode_config(config) is None

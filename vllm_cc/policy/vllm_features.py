@@ -236,6 +236,13 @@ FEATURES = (
         lambda config, _: config.kernel_config.monokernel and _has_peers(config),
     ),
     Feature(
+        "GLM-5.3-Flash's specialized decode",
+        Need.MULTICAST,
+        Outcome.REPAIRED,
+        "It is on by default and fails to load, so decode_backend is set to stock.",
+        "models/glm5next/nvidia/specialized_decode/",
+    ),
+    Feature(
         "Kimi K3's fused MoE tail",
         Need.MULTICAST,
         Outcome.REPAIRED,
