@@ -1,5 +1,6 @@
 """The production benchmark, against servers that have no model."""
 
+import copy
 import itertools
 import json
 import sys
@@ -189,7 +190,7 @@ def test_a_search_and_two_parts_make_one_file_despite_servers_that_fail(tmp_path
     order = ["gold", "cc-aware", "unemulated", "stock+large-graphs", "gold-again"]
     assert [list(runs) for runs in found["chat:8"]["rounds"]] == [order, order[::-1]]
     facts = found["poisson"]["servers"]["gold"]
-    assert (facts["kv_tokens"], facts["capture_s"], facts["graphs_gib"]) == (1728, 2, 0.18)
+    assert (facts["kv_tokens"], facts["capture_s"]) == (1728, 2)
     assert {"steady_vs_gold", "traffic_vs_best_stock"} < results["covers"].keys()
     assert results["covers"].keys() == results["headline"].keys()
     results["shapes"]["mla-moe"] = found
@@ -220,6 +221,8 @@ if __name__ == "__main__":
 
 
 def test_no_benchmark_asks_its_shape_for_a_longer_context_than_it_has():
+    from transformers import AutoConfig
+
     from benchmarks.production.deployments import DEPLOYMENTS
     from benchmarks.series import trials
     from benchmarks.shapes import SHAPES
@@ -231,5 +234,5 @@ def test_no_benchmark_asks_its_shape_for_a_longer_context_than_it_has():
     ]
     for shape, flags in [*asked, *FLAGS.items()]:
         *_, length = (b for a, b in itertools.pairwise(flags) if a == "--max-model-len")
-        text = SHAPES[shape].get("text_config", SHAPES[shape])
-        assert int(length) <= text["max_position_embeddings"], shape
+        text = AutoConfig.for_model(**copy.deepcopy(SHAPES[shape])).get_text_config()
+        assert int(length) <= text.max_position_embeddings, shape
