@@ -40,7 +40,8 @@ class Step:
     def _foreign_part(self) -> str | None:
         """A part of add_requests that is not vLLM's runner's own, such as a custom processor."""
         runner = self._runner
-        processors = () if runner.sampler is None else runner.sampler.logits_processors
+        # A pooling model has no sampler, and a diffusion model has one of its own.
+        processors = getattr(runner.sampler, "logits_processors", ())
         for part in (runner.model_state, runner.speculator, runner.sampler, *processors):
             for name in ("add_request", "apply_staged_writes"):
                 method = getattr(part, name, None)

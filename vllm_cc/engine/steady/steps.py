@@ -129,9 +129,9 @@ def open_capture(port: Port, reserved_bytes: int) -> Capture:
 
 def _foreign_part(runner: "GPUModelRunner") -> str | None:
     """A part that may decide on the host, by rules that the proof's few requests would not meet."""
-    foreign = [p for p in runner.sampler.logits_processors if not is_runners_own(type(p))]
-    if type(runner.sampler) is not Sampler:
-        foreign.append(runner.sampler)
+    foreign = [runner.sampler]
+    if type(runner.sampler) is Sampler:
+        foreign = [p for p in runner.sampler.logits_processors if not is_runners_own(type(p))]
     if runner.speculator is not None and not isinstance(runner.speculator, seams.DRAFTER.get()):
         foreign.append(runner.speculator)
     if supports_realtime(runner.model):
