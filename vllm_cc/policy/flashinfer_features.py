@@ -36,11 +36,18 @@ FEATURES = (
         ),
     ),
     _feature(
-        "FlashInfer's mnnvl collectives, and kernels that fuse them",
+        "FlashInfer's mnnvl all-reduce",
+        Need.MULTICAST,
+        Outcome.REPAIRED,
+        "The trtllm back end is chosen at once, and so gets a workspace of its own size.",
+        "comm/allreduce.py comm/trtllm_mnnvl_ar.py",
+    ),
+    _feature(
+        "FlashInfer's other mnnvl collectives, and kernels that fuse them",
         Need.MULTICAST,
         Outcome.FALLS_BACK,
-        "vLLM finds no multicast, and takes the trtllm back end or the ordinary collectives.",
-        "comm/allreduce.py comm/mnnvl comm/trtllm_mnnvl_ar.py comm/tp_moe_finalize_rmsnorm.py "
+        "vLLM finds no multicast, and takes the ordinary collectives.",
+        "comm/mnnvl comm/tp_moe_finalize_rmsnorm.py "
         "cake_tp_moe_finalize_rmsnorm_backend/ gemm/kernels/",
     ),
 )

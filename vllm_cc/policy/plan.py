@@ -69,6 +69,8 @@ class Plan:
     checks_tuning_clock: bool = False
     # Each worker must find its GPU confidential.
     required: bool = False
+    # A worker may be unable to map another's GPU memory.
+    lacks_peer_memory: bool = False
 
     def note(self, setting: str, value: object, reason: str) -> None:
         self.decisions.append(Decision(setting, str(value), reason))
@@ -200,6 +202,7 @@ def _choose_offload(plan: Plan, user: UserChoices) -> None:
 
 
 def _choose_collectives(plan: Plan, cc: CcState, user: UserChoices) -> None:
+    plan.lacks_peer_memory = collectives.peer_memory_obstacle(cc) is not None
     for setting, value, reason in collectives.choose_collectives(
         cc, user.parallelism, user.environ
     ):

@@ -213,6 +213,13 @@ FEATURES = (
         "distributed/device_communicators/custom_all_reduce.py distributed/pp_transport/",
     ),
     Feature(
+        "Models' fused all-reduces, and the exchanges of sparse MLA and context parallelism",
+        Need.PEER_MEMORY,
+        Outcome.REPAIRED,
+        "They heed none of vLLM's settings, so they are sent down their paths for NCCL.",
+        "model_executor/layers/fused_allreduce_gemma_rms_norm.py v1/attention/ops/cp_common.py",
+    ),
+    Feature(
         "Uploads and multimodal inputs",
         Need.IS_PINNED,
         Outcome.FALLS_BACK,

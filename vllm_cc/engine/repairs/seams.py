@@ -77,6 +77,40 @@ KIMI_TOPOLOGY = Seam(
 
 NO_MULTICAST = Feature("keeping Kimi K3 off multicast", (KIMI_TOPOLOGY,))
 
+_COMMUNICATORS = "vllm.distributed.device_communicators."
+_OFF_MEANS_OFF = "models that heed the settings for FlashInfer's all-reduce and symmetric memory"
+NEW_COMMUNICATOR = Seam(
+    _COMMUNICATORS + "cuda_communicator:CudaCommunicator.__init__",
+    "repair the collectives just before they are chosen",
+    _OFF_MEANS_OFF,
+    "self cpu_group",
+)
+CHOOSE_ALL_REDUCE = Seam(
+    _COMMUNICATORS + "flashinfer_all_reduce:_resolve_fi_ar_backend",
+    "keep FlashInfer's trtllm all-reduce from a workspace of mnnvl's size, which it overflows",
+    "choosing trtllm at once under CC",
+    "group",
+    "VLLM_FLASHINFER_ALLREDUCE_BACKEND",
+)
+NEW_WORKSPACE = Seam(
+    _COMMUNICATORS + "flashinfer_all_reduce:_create_workspace",
+    "keep models off FlashInfer's all-reduce where the plan has turned it off",
+    _OFF_MEANS_OFF,
+    "backend world_size",
+)
+EXCHANGE_TOPOLOGY = Seam(
+    "vllm.v1.attention.ops.cp_common:get_symmetric_memory_topology",
+    "send attention's exchanges by NCCL where peers' memory can't be mapped",
+    _OFF_MEANS_OFF,
+    "group",
+)
+_SET_TRTLLM = "on one host, set VLLM_FLASHINFER_ALLREDUCE_BACKEND=trtllm"
+_MAY_MAP_PEERS = "some models may still map their peers' memory"
+COMMUNICATOR = Feature("the repairs of collectives", (NEW_COMMUNICATOR,), _SET_TRTLLM)
+NO_MNNVL = Feature("its choice of FlashInfer's all-reduce", (CHOOSE_ALL_REDUCE,), _SET_TRTLLM)
+NO_WORKSPACE = Feature("its refusal of fused all-reduces", (NEW_WORKSPACE,), _MAY_MAP_PEERS)
+NO_DIRECT_EXCHANGE = Feature("its exchanges by NCCL", (EXCHANGE_TOPOLOGY,), _MAY_MAP_PEERS)
+
 IN_SERVER = (
     WATCH_ACTORS,
     SERVE_HTTP,
@@ -96,4 +130,8 @@ FEATURES = (
     SOFT_STOP,
     QUIET_DUMP,
     NO_MULTICAST,
+    COMMUNICATOR,
+    NO_MNNVL,
+    NO_WORKSPACE,
+    NO_DIRECT_EXCHANGE,
 )

@@ -14,7 +14,7 @@ from vllm_cc.engine.flashinfer import repairs as flashinfer
 from vllm_cc.engine.metrics import REPORT_METHOD
 from vllm_cc.engine.offload import repairs as offload_repairs
 from vllm_cc.engine.offload import setup as offload
-from vllm_cc.engine.repairs import multicast
+from vllm_cc.engine.repairs import collectives, multicast
 from vllm_cc.engine.runner import RunnerHooks
 from vllm_cc.engine.seam import require
 from vllm_cc.engine.startup import cache_key, preflight, roll_call, seams
@@ -72,6 +72,8 @@ def _start_planned(original: Callable[..., None], wrapper: "WorkerWrapperBase", 
 
     assembly.install()
     multicast.steer_model(wrapper.vllm_config)
+    if wrapper.vllm_config.parallel_config.tensor_parallel_size > 1:
+        collectives.install(plan)
     original(wrapper)
     _meet_peers(plan, host)
     flashinfer.install(wrapper.vllm_config, plan)
