@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -129,6 +130,17 @@ def test_another_format_goes_to_the_stock_loader_with_the_reason(outcome):
     result = outcome("pickled")
     assert result["differing"] == []
     assert "stock loader: the checkpoint is not in safetensors format" in result["log"][0]
+
+
+@pytest.mark.parametrize("how", ["meta", "direct"])
+def test_a_model_that_is_quantized_as_it_loads_is_left_to_the_stock_loader(vllm_loaded, how):
+    from vllm_cc.engine.loader.pool_loader import DeviceError, _require_plain_weights
+
+    model, config = torch.nn.Sequential(torch.nn.Linear(2, 2)), mock.Mock(quantization="fp8")
+    _require_plain_weights(model, config)
+    model[0].quantizes_on_load = how == "direct"
+    with pytest.raises(DeviceError, match="only as they load"):
+        _require_plain_weights(model.to("meta" if how == "meta" else "cpu"), config)
 
 
 def test_a_weight_that_its_shard_lacks_is_an_error(outcome):

@@ -152,7 +152,7 @@ class PoolLoader(DefaultModelLoader):
     def _pooled(self, model: torch.nn.Module, model_config: ModelConfig) -> Iterator[None]:
         # No list of the weights may outlive a call here: the model must be able to free them.
         try:
-            _require_plain_weights(list(model.parameters()), model_config)
+            _require_plain_weights(model, model_config)
             where = self._device or next(model.parameters()).device
             pool = self._pool or self._start_pool(where, sum(p.nbytes for p in model.parameters()))
             pool.wait_until_usable()
@@ -184,10 +184,12 @@ class PoolLoader(DefaultModelLoader):
             _log_usage(pool, deferral.bypassed, time.perf_counter() - started)
 
 
-def _require_plain_weights(parameters: list[torch.Tensor], model_config: ModelConfig) -> None:
+def _require_plain_weights(model: torch.nn.Module, model_config: ModelConfig) -> None:
     if model_config.quantization == "torchao":
         raise DeviceError("torchao's weights are not plain tensors")
-    if not parameters or any(p.is_meta or torch.nn.parameter.is_lazy(p) for p in parameters):
+    unready = [p.is_meta or torch.nn.parameter.is_lazy(p) for p in model.parameters()]
+    quantizes = any(getattr(module, "quantizes_on_load", False) for module in model.modules())
+    if quantizes or not unready or any(unready):
         raise DeviceError("the weights get their memory, or are quantized, only as they load")
 
 
