@@ -79,6 +79,12 @@ def on_gpu(replays, request):
     for item in request.session.items:
         wanted = getattr(item, "callspec", None) and item.callspec.params
         if "on_gpu" in item.fixturenames and wanted:
-            for arm in ("gold", wanted["arm"]):
+            for arm in ("gold", wanted["arm"], *[ONE_BY_ONE] * ("one_by_one" in item.fixturenames)):
                 replays.start(wanted["scenario"], arm, on_cpu=False)
     return lambda scenario, arm: replays.start(scenario, arm, on_cpu=False).result()
+
+
+@pytest.fixture
+def one_by_one(on_gpu, scenario):
+    """Stock's answers when it serves one request at a time."""
+    return on_gpu(scenario, ONE_BY_ONE)

@@ -10,7 +10,6 @@ import pytest
 
 from benchmarks.identity.check import differences
 from benchmarks.identity.script import SCENARIOS, write_script
-from tests.identity.conftest import ONE_BY_ONE
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
 
@@ -197,13 +196,12 @@ def test_whole_graphs_are_right_with_tile_planning_on(on_gpu, scenario, arm):
     "hybrid-without-drafts cc-aware",
     "two-ranks-hybrid cc-aware",
 )
-def test_where_rounding_follows_the_batch_we_differ_no_more_than_stock_does(on_gpu, scenario, arm):
+def test_where_rounding_follows_the_batch_we_differ_no_more_than_stock_does(
+    on_gpu, one_by_one, scenario, arm
+):
     """Without drafts, stock convolves a prompt with another kernel when decodes are beside it."""
     expected, actual = on_gpu(scenario, "gold"), on_gpu(scenario, arm)
-    gaps, noise = (
-        gaps_between(expected, actual),
-        gaps_between(expected, on_gpu(scenario, ONE_BY_ONE)),
-    )
+    gaps, noise = gaps_between(expected, actual), gaps_between(expected, one_by_one)
     print(f"{len(gaps)} logprobs, mean gap {mean(gaps):.4f}, stock's own {mean(noise):.4f}")
     assert len(gaps) > 0.7 * len(noise) > 200 and mean(gaps) <= 1.5 * mean(noise)
     assert actual["counts"]["whole_mixed_steps"] >= 10 and actual["plan"]["fallbacks"] == []
