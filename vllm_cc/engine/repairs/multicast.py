@@ -15,7 +15,7 @@ _DECODE = "decode_backend"
 def steer_model(vllm_config: "VllmConfig") -> None:
     has_peers = vllm_config.parallel_config.tensor_parallel_size > 1
     architecture, extra = vllm_config.model_config.architecture, vllm_config.additional_config
-    if has_peers and architecture.startswith(("KimiK3", "KimiLinear")):
+    if has_peers and architecture.startswith("KimiK3"):
         _unfuse_kimi_tail()
     # Other models take their specialized decode only when asked, and then the plan refuses it.
     if has_peers and architecture.startswith("Glm5Next") and extra.get(_DECODE, "auto") == "auto":
