@@ -65,10 +65,14 @@ def test_tensor_parallelism_and_kv_offload_keep_every_graph(config):
     assert off_in(rows_of(config)) == ""
 
 
-def test_data_parallel_engines_keep_every_graph_unless_they_share_experts(config, monkeypatch):
+@pytest.mark.parametrize("why", ["experts", "external_launcher"])
+def test_data_parallel_engines_keep_every_graph_unless_in_lockstep(config, monkeypatch, why):
     config.parallel_config.data_parallel_size = 2
     assert off_in(rows_of(config)) == ""
-    monkeypatch.setattr(type(config.model_config), "is_moe", True)
+    if why == "experts":
+        monkeypatch.setattr(type(config.model_config), "is_moe", True)
+    else:
+        config.parallel_config.distributed_executor_backend = why
     assert off_in(rows_of(config)) == ALL
     assert rows_of(config)["whole-steps"].reason.endswith("without --data-parallel-size")
 

@@ -28,7 +28,7 @@ _FLAGS = {
     "this KV connector": "--kv-transfer-config",
     "fast prefill": "--kv-sharing-fast-prefill",
     "pipeline parallelism": "--pipeline-parallel-size",
-    "data parallelism with experts": "--data-parallel-size",
+    "data parallelism in lockstep": "--data-parallel-size",
     "expert load balancing": "--enable-eplb",
     "batch-sharded sampling": "--enable-batch-sharded-sampling",
     "LoRA": "--enable-lora",
@@ -108,7 +108,7 @@ def _against_mixed(config: "VllmConfig", mode: CUDAGraphMode, own_part: str | No
         "fast prefill": config.cache_config.kv_sharing_fast_prefill,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         # Its ranks agree on a graph, and its sparse MLA counts on large steps having none.
-        "data parallelism with experts": _steps_with_other_engines(config),
+        "data parallelism in lockstep": _steps_with_other_engines(config),
         "context parallelism": _splits_contexts(config),
         "microbatching": parallel.use_ubatching,
         "a model's specialized decode": config.kernel_config.monokernel,
@@ -136,7 +136,7 @@ def _against_whole_steps(
         return f"it needs {missing[0]}"
     host_work = {
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "data parallelism with experts": _steps_with_other_engines(config),
+        "data parallelism in lockstep": _steps_with_other_engines(config),
         "context parallelism": _splits_contexts(config),
         "microbatching": parallel.use_ubatching,
         "expert load balancing": parallel.enable_eplb,
@@ -199,8 +199,10 @@ def _has_foreign_connector(config: "VllmConfig") -> bool:
 
 
 def _steps_with_other_engines(config: "VllmConfig") -> bool:
-    """Without experts, vLLM runs each data-parallel engine as if it were the only one."""
-    return bool(config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe)
+    """Without experts, vLLM runs each engine that it starts itself as if it were the only one."""
+    parallel = config.parallel_config
+    is_under_torchrun = parallel.distributed_executor_backend == "external_launcher"
+    return parallel.data_parallel_size > 1 and (config.model_config.is_moe or is_under_torchrun)
 
 
 def _splits_contexts(config: "VllmConfig") -> bool:

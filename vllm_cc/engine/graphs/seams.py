@@ -94,7 +94,7 @@ _SETTINGS = {
     "rswa_window",
     "ParallelConfig": "data_parallel_size pipeline_parallel_size use_ubatching "
     "decode_context_parallel_size prefill_context_parallel_size enable_eplb "
-    "enable_batch_sharded_sampling",
+    "enable_batch_sharded_sampling distributed_executor_backend",
     "SpeculativeConfig": "method uses_dynamic_speculative_decoding enable_adaptive_verification",
     "CompilationConfig": "cudagraph_mode prefill_cudagraph_capture_token_sizes",
     "KernelConfig": "monokernel",
