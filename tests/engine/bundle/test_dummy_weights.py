@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from vllm_cc.engine.bundle import dummy_weights
+from vllm_cc.engine.bundle import caches, dummy_weights
 
 pytestmark = pytest.mark.usefixtures("vllm_loaded")
 
@@ -39,7 +39,9 @@ def serve(tmp_path, own_environ, monkeypatch):
         dummy_weights.save(warmed, tmp_path)
         dummy_weights.compare(served, tmp_path)
         assert logger.warning.called == (bundles != envs.VLLM_CACHE_ROOT)
-        assert os.path.dirname(envs.VLLM_CACHE_ROOT) == str(tmp_path)
+        # What is compiled again still counts as compiled beyond the bundle.
+        compiled = os.path.relpath(f"{envs.VLLM_CACHE_ROOT}/torch_compile_cache/model", tmp_path)
+        assert caches.cache_of(compiled) is caches.COMPILED_MODEL
         return logger.warning.call_args and logger.warning.call_args.args[1]
 
     return serve

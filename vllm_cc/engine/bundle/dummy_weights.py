@@ -1,7 +1,7 @@
 """Keeps a model that was compiled with dummy weights from serving real ones that it does not fit.
 
-Loading can set a flag or a number that the forward pass reads. torch.compile fixes those in the
-code that it makes, and vLLM runs that code from its cache without looking at them again.
+Loading can set a flag or a number that the forward pass reads. torch.compile makes those
+constants of its code, and vLLM runs that code from its cache without looking at them again.
 """
 
 import json
@@ -40,7 +40,7 @@ def compare(worker: "Worker", folder: Path) -> None:
         return
     if differing := facts.differing(json.loads(file.read_bytes()), _compiled_state(worker)):
         # Other ranks may be reading the bundle's, so this one is pointed away from it.
-        os.environ["VLLM_CACHE_ROOT"] = str(folder / "recompiled")
+        os.environ["VLLM_CACHE_ROOT"] = str(folder / caches.COMPILED_MODEL.folders[0] / "again")
         logger.warning(
             "The bundle's compiled model is unused: it was made with dummy weights, and the loaded "
             "model differs in %s. Warm with the real weights.",
@@ -55,7 +55,7 @@ def _state_file(worker: "Worker", folder: Path) -> Path:
 
 
 def _compiled_state(worker: "Worker") -> dict[str, str]:
-    """By name, what torch.compile may fix of the model and its draft."""
+    """By name, what torch.compile may turn into constants, in the model and its draft."""
     models = {"model": worker.get_model(), "draft": worker.get_draft_model()}
     compiled = (
         (name, module)
