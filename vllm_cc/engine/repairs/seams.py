@@ -88,7 +88,7 @@ NEW_COMMUNICATOR = Seam(
 CHOOSE_ALL_REDUCE = Seam(
     _COMMUNICATORS + "flashinfer_all_reduce:_resolve_fi_ar_backend",
     "keep FlashInfer's trtllm all-reduce from a workspace of mnnvl's size, which it overflows",
-    "choosing trtllm at once under CC",
+    "a fallback to trtllm that sizes its own workspace",
     "group",
     "VLLM_FLASHINFER_ALLREDUCE_BACKEND",
 )
