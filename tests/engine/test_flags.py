@@ -144,9 +144,11 @@ def test_offload_gets_our_choices_unless_the_user_made_them(config_for, given, t
             3,
         ),
         ("tiny", STOCK_ROUTE, 2),
+        ("tiny-windowed", (), 2),
+        ("tiny-windowed", STOCK_ROUTE, 1),
     ],
 )
-def test_no_threshold_of_ours_keeps_a_mamba_state_out(
+def test_no_threshold_of_ours_keeps_a_mamba_state_or_a_window_out(
     config_for, monkeypatch, shape, given, threshold
 ):
     from vllm_cc.engine.cpu_preview import platform

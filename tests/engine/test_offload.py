@@ -65,22 +65,41 @@ def test_a_restore_gives_the_tokens_and_logprobs_of_a_cache_hit(engine):
     assert hits == PREFIX
 
 
-def test_the_first_reuse_is_a_miss_and_the_second_a_hit(engine):
+@pytest.fixture
+def at_first_sight(request):
+    """Of a new prompt, only a sliding window is stored."""
+    has_windows = request.node.callspec.params["running"] == "hybrid"
+    return {"skipped", "stored"} if has_windows else {"skipped"}
+
+
+def test_a_chat_that_grew_on_the_gpu_is_restored_up_to_its_last_turn_but_one(engine):
+    def hits():
+        return total(engine.server.metrics(), "vllm:external_prefix_cache_hits_total")
+
+    chat, before = new_prompt(), hits()
+    for turn in (2, 3, 4):
+        on_the_gpu = engine.ask(chat[: turn * BLOCK + 1])
+    engine.evict()
+    assert_same_but_for_rounding(engine.ask(chat), on_the_gpu)
+    assert hits() - before == 3 * BLOCK
+
+
+def test_the_first_reuse_is_a_miss_and_the_second_a_hit(engine, at_first_sight):
     prompt, before = new_prompt(), engine.counts()
     engine.ask(prompt)
     engine.evict()
-    assert engine.changes_since(before).keys() == {"skipped"}
+    assert engine.changes_since(before).keys() == at_first_sight
     for expected in ({"skipped", "stored"}, {"skipped", "stored", "restored"}):
         engine.ask(prompt)
         engine.evict()
         assert engine.changes_since(before).keys() == expected
 
 
-def test_salts_share_neither_counts_nor_blocks(engine):
+def test_salts_share_neither_counts_nor_blocks(engine, at_first_sight):
     prompt, before = new_prompt(), engine.counts()
     for salt in ("one", "two"):
         engine.ask(prompt, salt)
-    assert engine.changes_since(before).keys() == {"skipped"}
+    assert engine.changes_since(before).keys() == at_first_sight
     engine.ask(prompt, "one")
     engine.evict()
     engine.ask(prompt, "three")
@@ -116,8 +135,9 @@ def test_a_failed_store_is_never_restored(engine):
 def test_a_block_is_stored_before_its_next_owner_writes_it(engine, writer, request):
     (mark := engine.orders.with_suffix(f".{writer}")).touch()
     request.addfinalizer(mark.unlink)
-    engine.orders.write_text("hold store")
     engine.ask(prompt := new_prompt())
+    wait_for(engine.holds_no_block)  # A sliding window is stored at once.
+    engine.orders.write_text("hold store")
     on_a_hit = engine.ask(prompt)
     threading.Timer(1.5, engine.orders.write_text, [""]).start()
     engine.evict()

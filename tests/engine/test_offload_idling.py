@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest import mock
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,6 +8,7 @@ from vllm_cc.bridge.kv.lane import Channel
 from vllm_cc.engine.offload.idling import Idling
 from vllm_cc.engine.offload.step import OffloadStep
 from vllm_cc.engine.runner import RunnerHooks
+from vllm_cc.policy.switches import Switch
 
 
 def pauses(tokens_by_step, in_flight, engines=1):
@@ -43,3 +45,16 @@ def test_slices_yield_to_both_halves_of_a_step_but_not_to_an_empty_one(monkeypat
     assert runner.execute_model(SimpleNamespace(total_num_scheduled_tokens=8))
     assert runner.sample_tokens(None)
     assert not runner.execute_model(SimpleNamespace(total_num_scheduled_tokens=0))
+
+
+def test_the_wait_for_the_gpu_before_a_sleep_ends_our_transfers_first(vllm_loaded):
+    from vllm_cc.engine.startup.assembly import attach_worker
+
+    calls, worker = mock.Mock(), mock.Mock(model_runner=mock.Mock())
+    worker.synchronize_device = calls.synchronize
+    hooks = RunnerHooks(SimpleNamespace(switches=[Switch.KV_ROUTE]), mock.MagicMock())
+    hooks.bind(worker.model_runner)
+    hooks.add(OffloadStep(hooks)).mover = calls.mover
+    attach_worker(worker)
+    worker.synchronize_device()
+    assert calls.mock_calls == [mock.call.mover.wait_for_all(), mock.call.synchronize()]

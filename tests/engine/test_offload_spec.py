@@ -22,6 +22,7 @@ def spec_of(stage=0, layers=(4,), gpu_blocks=100, windows=(None,), mamba=False, 
     from vllm_cc.engine.offload.spec import BridgeOffloadingSpec
 
     ranks = len(layers)
+    retention = SimpleNamespace(prefix_cache_retention_interval=options.pop("retention", 0))
     config = offload.OffloadingConfig(
         groups=[offload.OffloadingGroupConfig(16, ("layer",), *g) for g in enumerate(windows)],
         worker_kv_bytes_per_block=layers[stage] * PAGE,
@@ -34,7 +35,8 @@ def spec_of(stage=0, layers=(4,), gpu_blocks=100, windows=(None,), mamba=False, 
     )
     stages = [SimpleNamespace(bytes_per_block=count * PAGE) for count in layers]
     cache = SimpleNamespace(num_blocks=gpu_blocks, pipeline_stages=stages, has_mamba_layers=mamba)
-    return BridgeOffloadingSpec(repairs._build_config(lambda *_: config, None, cache))
+    engine = SimpleNamespace(cache_config=retention)
+    return BridgeOffloadingSpec(repairs._build_config(lambda *_: config, engine, cache))
 
 
 @pytest.mark.parametrize("layers", [(9, 10, 9), (15, 15, 16, 15), (3, 1)])
@@ -55,11 +57,16 @@ def test_a_block_is_still_counted_when_a_large_gpu_evicts_it(options, is_stored)
 
 
 @pytest.mark.parametrize("threshold", [2, 5])
-@pytest.mark.parametrize(("mamba", "stored_groups"), [(True, [1, 3]), (False, [])])
-def test_only_mamba_states_are_stored_at_first_sight(mamba, stored_groups, threshold):
+@pytest.mark.parametrize(
+    ("mamba", "retention", "stored_groups"),
+    [(True, None, [1, 3]), (False, None, []), (False, 0, [1, 2, 3]), (True, 1024, [1, 2, 3])],
+)
+def test_what_vllm_offers_once_is_stored_at_first_sight(mamba, retention, stored_groups, threshold):
     from vllm.v1.kv_offload.base import ReqContext, StoreTrigger, make_offload_key
 
-    spec = spec_of(windows=(None, 1, 4, 1), mamba=mamba, store_threshold=threshold)
+    spec = spec_of(
+        windows=(None, 1, 4, 1), mamba=mamba, retention=retention, store_threshold=threshold
+    )
     keys = [make_offload_key(b"block", group) for group in range(4)]
     answer = spec.get_manager().prepare_store(
         keys, ReqContext("id"), trigger=StoreTrigger.ON_COMPUTE

@@ -139,7 +139,8 @@ def choose_loader(plan: Plan, load_format: str, is_given: bool, obstacle: str | 
 
 def store_every_state(plan: Plan) -> None:
     plan.offload[THRESHOLD] = 1
-    row = Decision(THRESHOLD, "1", "stock's route would miss Mamba states with a higher one")
+    reason = "with a higher one, stock's route would miss Mamba states and sliding windows"
+    row = Decision(THRESHOLD, "1", reason)
     plan.decisions = [row if old.setting == THRESHOLD else old for old in plan.decisions]
 
 

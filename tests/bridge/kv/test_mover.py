@@ -130,6 +130,17 @@ def test_nothing_moves_before_the_engines_kernels_are_done():
     assert (pool[0] == 7).all()
 
 
+def test_a_wait_for_all_ends_only_when_no_slice_is_left():
+    (layers, pool), port = usual(), WatchedPort()
+    port.computed.clear()
+    with closing(Mover(port, pool.shape[1], 60)) as mover:
+        for job in range(3):
+            mover.submit(job, job == 1, blocks(layers, pool, [job], [job]))
+        threading.Timer(0.05, port.computed.set).start()
+        mover.wait_for_all()
+        assert len(mover.take_outcomes()) == 3
+
+
 def test_restores_go_before_stores_but_for_one_that_the_engine_awaits(monkeypatch):
     monkeypatch.setattr("vllm_cc.bridge.kv.mover._LANES", 1)
     (layers, pool), port = usual(), WatchedPort()

@@ -96,6 +96,11 @@ class Mover:
                 self._require_health()
                 self._change.wait(min(self._timeout_s, 0.5))
 
+    def wait_for_all(self) -> None:
+        with self._change:
+            job_ids = list(self._jobs)
+        self.wait(job_ids)
+
     def pause_for_restore(self, most_s: float) -> None:
         """Returns early when there is an outcome to take, or no restore to wait for."""
         with self._change:

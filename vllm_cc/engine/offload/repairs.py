@@ -73,6 +73,11 @@ def _metadata_classes() -> tuple[
     return seams.STORES_TO_FLUSH.get(), seams.SEVERAL_CONNECTORS.get()
 
 
+def offers_last_window_only(vllm_config: "VllmConfig") -> bool:
+    """Then each turn of a chat offers another sliding window, and none is ever seen twice."""
+    return vllm_config.cache_config.prefix_cache_retention_interval is not None
+
+
 @functools.cache
 def _wrap_config() -> None:
     seams.OFFLOAD_CONFIG.wrap(_build_config)
@@ -91,8 +96,10 @@ def _build_config(
         seams.PIPELINED.check()
         block_bytes = max(stage.bytes_per_block for stage in cache.pipeline_stages)
     options = {**config.extra_config, GPU_BLOCKS_OPTION: cache.num_blocks}
-    if cache.has_mamba_layers:
-        options[STATE_GROUPS_OPTION] = [
-            group.group_id for group in config.groups if group.sliding_window_size_in_chunks == 1
-        ]
+    # vLLM counts a Mamba state as a window of one chunk.
+    windows = {group.group_id: group.sliding_window_size_in_chunks for group in config.groups}
+    if offers_last_window_only(vllm_config):
+        options[STATE_GROUPS_OPTION] = [group for group, size in windows.items() if size]
+    elif cache.has_mamba_layers:
+        options[STATE_GROUPS_OPTION] = [group for group, size in windows.items() if size == 1]
     return dataclasses.replace(config, worker_kv_bytes_per_block=block_bytes, extra_config=options)

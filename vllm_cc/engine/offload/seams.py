@@ -70,8 +70,21 @@ SAMPLE = Seam(
     "a driver whose copies hold up no launch",
     "self",
 )
+AWAIT_DEVICE = Seam(
+    "vllm.v1.worker.worker_base:WorkerBase.synchronize_device",
+    "end our transfers before a sleep unmaps the cache",
+    _PACKED_BLOCKS,
+    "self",
+)
 IN_OFFLOAD = (
     OFFLOAD_CONFIG,
+    AWAIT_DEVICE,
+    Seam(
+        "vllm.config:CacheConfig",
+        "tell whether a sliding window is offered more than once",
+        "a connector that offers a window again on a hit in the GPU's cache",
+        fields="prefix_cache_retention_interval",
+    ),
     Seam(
         _OFFLOAD + "base:OffloadingWorker.submit_store",
         "our worker takes its place",
@@ -105,7 +118,7 @@ IN_OFFLOAD = (
     ),
     Seam(
         _OFFLOAD + "cpu.manager:CPUOffloadingManager._record_accesses",
-        "store a Mamba state when it is first seen",
+        "store a Mamba state or a sliding window when it is first seen",
         "a connector that offers a state again on a hit in the GPU's cache",
         "self keys counted",
         "counts",

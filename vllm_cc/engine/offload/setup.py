@@ -7,6 +7,7 @@ from vllm import envs
 from vllm.config import KVTransferConfig
 
 from vllm_cc.engine.offload import seams
+from vllm_cc.engine.offload.repairs import offers_last_window_only
 from vllm_cc.errors import CcError
 from vllm_cc.host.memory import available_memory
 from vllm_cc.policy import offload
@@ -54,10 +55,13 @@ def changed_transfer_config(args: "EngineArgs", changes: dict[str, Any]) -> KVTr
 
 
 def settle_threshold(plan: Plan, vllm_config: "VllmConfig") -> None:
-    """vLLM tells whether a model has Mamba layers only once it has made its config."""
+    """vLLM tells whether a model has Mamba layers or windows only once it has made its config."""
     model = vllm_config.model_config
     filters_by_stock = offload.THRESHOLD in plan.offload and Switch.KV_ROUTE not in plan.switches
-    if filters_by_stock and (model.is_hybrid or model.is_attention_free):
+    if not filters_by_stock:
+        return
+    has_windows = model.get_sliding_window() and offers_last_window_only(vllm_config)
+    if has_windows or model.is_hybrid or model.is_attention_free:
         store_every_state(plan)
         options = vllm_config.kv_transfer_config.kv_connector_extra_config
         options[offload.THRESHOLD] = plan.offload[offload.THRESHOLD]

@@ -78,10 +78,10 @@ class BridgeOffloadingSpec(CPUOffloadingSpec):
         keys: Collection["OffloadKey"],
         counted: object,
     ) -> None:
-        """Lets a Mamba state be stored the first time that it is seen.
+        """Lets a Mamba state or a sliding window be stored the first time that it is seen.
 
-        vLLM offers a state only as it computes it, and not on later hits in the GPU's cache, so
-        its count would never reach the threshold.
+        vLLM does not offer it again when a longer prompt hits it in the GPU's cache, so its count
+        would never reach the threshold. Without it, the prefix's other blocks are of no use.
         """
         record(keys, counted)
         for key in manager.counts.keys() & keys:

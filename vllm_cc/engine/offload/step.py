@@ -38,6 +38,12 @@ class OffloadStep:
             return original(scheduler_output, *rest, **named)
         return self._launch(original, scheduler_output, *rest, **named)
 
+    def end_transfers_first(self, original: Callable[[], None]) -> None:
+        """Wraps vLLM's wait for the GPU, which can't see slices that are queued on the host."""
+        if self.mover is not None:
+            self.mover.wait_for_all()
+        original()
+
     def _launch(self, original: Callable[..., object], *args: object, **named: object) -> object:
         with self.mover.channel.launching() if self.mover else nullcontext():
             return original(*args, **named)

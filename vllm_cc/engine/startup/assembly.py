@@ -11,6 +11,7 @@ from vllm_cc.engine.decode import seams
 from vllm_cc.engine.decode.path import DecodePath
 from vllm_cc.engine.decode.step import Step
 from vllm_cc.engine.graphs.choice import GraphChoice
+from vllm_cc.engine.offload.seams import AWAIT_DEVICE
 from vllm_cc.engine.offload.step import OffloadStep
 from vllm_cc.engine.runner import RunnerHooks, hooks_of, running
 from vllm_cc.engine.startup.config import plan_of
@@ -40,6 +41,8 @@ def attach_worker(worker: "WorkerBase") -> RunnerHooks | None:
             hooks.around(method, of=worker)
         if (steady := hooks.find(SteadySteps)) is not None:
             hooks.around("determine_available_memory", steady.set_memory_aside, of=worker)
+        if (offload := hooks.find(OffloadStep)) is not None and Switch.KV_ROUTE in hooks.switches:
+            hooks.around(AWAIT_DEVICE.name, offload.end_transfers_first, of=worker)
     return hooks
 
 
