@@ -1,6 +1,7 @@
 """`make fork` and `make fork-export`, on a source tree of just the files that we patch."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -36,6 +37,10 @@ class Workshop:
         for path in {"vllm/__init__.py", *changed}:
             (self.source / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(installed_root() / path, self.source / path)
+        # A few files are executable in vLLM's source, and not in its wheel.
+        for patch in SERIES:
+            for path in re.findall(r"(?m)^index \S+ 100755\n--- a/(.*)", patch.path.read_text()):
+                (self.source / path).chmod(0o755)
 
     def run(self, *arguments):
         return main(["--patches", str(self.patches), *arguments, "--fork", str(self.fork)])
