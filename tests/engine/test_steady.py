@@ -187,12 +187,9 @@ def test_a_model_state_with_steps_of_its_own_is_refused(base):
 
 
 def test_flashinfers_own_decode_is_refused_with_its_remedy():
-    from vllm.v1.attention.backends.flashinfer import FlashInferMetadataBuilder
-
     from vllm_cc.engine.steady.steps import _host_planner
 
     def reason_with(**attributes):
-        assert set(attributes) <= set(FlashInferMetadataBuilder.build.__code__.co_names)
         group = SimpleNamespace(metadata_builders=[SimpleNamespace(**attributes)])
         return _host_planner(SimpleNamespace(attn_groups=[[group]]))
 

@@ -200,7 +200,28 @@ GDN = Feature(
     _STOCKS,
 )
 
-FEATURES = (MIXED, ELIGIBILITY, WIDE, LATENT, GDN)
+# Only `make fit` and the tests check these. A worker asks the objects that it has for the names.
+SIGNS = Feature(
+    "the signs of what a whole graph would get wrong",
+    (
+        Seam(
+            "vllm.model_executor.models.qwen3_vl:"
+            "Qwen3VLForConditionalGeneration._get_deepstack_input_embeds",
+            "tell a model with DeepStack",
+            BREAKABLE_BY_DEFAULT.retired_by,
+            mentions="deepstack_num_level",
+        ),
+        Seam(
+            "vllm.v1.attention.backends.mla.indexer:DeepseekV32IndexerMetadataBuilder.build",
+            "tell a builder that splits prompts off by a threshold of its own",
+            CHOOSE_GRAPHS.retired_by,
+            mentions="decode_threshold",
+        ),
+    ),
+    _STOCKS,
+)
+
+FEATURES = (MIXED, ELIGIBILITY, WIDE, LATENT, GDN, SIGNS)
 
 
 def changed(feature: Feature) -> str | None:

@@ -47,4 +47,13 @@ LOAD_SETTINGS = Seam(
 
 LOADER = Feature("the cc_pool loader", (*IN_LOADER, LOAD_SETTINGS))
 
-FEATURES = (LOADER,)
+# Only `make fit` and the tests check it.
+MARK_QUANTIZING = Seam(
+    "vllm.model_executor.layers.quantization.online.loading:_load_quantized",
+    "tell a layer that is quantized as it loads",
+    _POOL,
+    mentions="quantizes_on_load",
+)
+ONLINE = Feature("leaving online quantization to stock", (MARK_QUANTIZING,), "it loads slowly")
+
+FEATURES = (LOADER, ONLINE)

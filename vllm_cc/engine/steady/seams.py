@@ -76,4 +76,13 @@ WHOLE_STEPS = Feature(
     without_it="only the forward pass is a graph",
 )
 
-FEATURES = (WHOLE_STEPS,)
+# Only `make fit` and the tests check it, since importing FlashInfer's back end takes seconds.
+NATIVE_DECODE = Seam(
+    "vllm.v1.attention.backends.flashinfer:FlashInferMetadataBuilder.build",
+    "tell when FlashInfer plans each decode on the host",
+    _WHOLE,
+    mentions="use_trtllm_decode_attention",
+)
+REMEDY = Feature("the remedy for FlashInfer's decode", (NATIVE_DECODE,), "its proof fails")
+
+FEATURES = (WHOLE_STEPS, REMEDY)
