@@ -80,6 +80,7 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="module", params=["8xh200", "8xb300"])
 def plans(request, folders):
     cases = {name: [folders[shape], *flags] for name, (shape, *flags) in (MODELS | OTHERS).items()}
+    cases |= {"no model": ["--cc-aware"], "no folder": ["/absent/model"]}
     for name in MODELS:
         cases[name] += ["--cc-mode", "require"]
     with pretending(parse_kind(request.param), os.environ) as environ:
@@ -123,7 +124,10 @@ def test_a_refusal_is_shown_beside_the_plan(plans):
     for name, cause in (("offloaded", "--offload-group-size: "), ("odd heads", "divisible")):
         [refusal] = plans[name]["refusals"]
         assert cause in refusal and not plans[name]["can_serve"] and plans[name]["decisions"]
-    assert "--cc-mod-e" in plans["misspelt"]["refusals"][0]
+    [misspelt] = plans["misspelt"]["refusals"]
+    assert "--cc-mod-e" in misspelt and misspelt.count("would refuse") == 1
+    assert plans["no model"]["refusals"][0].startswith("no model was given")
+    assert plans["no folder"]["refusals"] == ["the model's folder /absent/model does not exist"]
     is_hopper = plans["offloaded"]["host"] == "8xH200"
     assert (values(plans["offloaded"])["VLLM_PP_TRANSPORT"] == "nccl") == is_hopper
 

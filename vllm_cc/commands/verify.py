@@ -112,9 +112,11 @@ def run(args: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):
         with progress.stage("Reading the host and the arguments"):
             run_doctor()
-            from vllm_cc.engine.cli.serve_arguments import given_options  # Slow: it imports vLLM.
+            # Slow: it imports vLLM.
+            from vllm_cc.engine.cli.serve_arguments import given_options, require_model
 
             deployment = Deployment(words, given_options(words))
+            require_model(words)
             doctor = run_doctor(deployment.options.get("tensor_parallel_size", 1))
         report, exit_code = _verify(args, deployment, prompts, doctor, progress)
     text = json.dumps(report, indent=1)

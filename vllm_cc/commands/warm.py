@@ -65,9 +65,11 @@ def run(args: argparse.Namespace) -> int:
         stack.callback(folder.remove)
         # vLLM logs to standard output, which is for the digest alone.
         with redirect_stdout(sys.stderr), progress.stage("Reading the arguments"):
-            from vllm_cc.engine.cli.serve_arguments import given_options  # Slow: it imports vLLM.
+            # Slow: it imports vLLM.
+            from vllm_cc.engine.cli.serve_arguments import given_options, require_model
 
             deployment = Deployment(words, given_options(words))
+            require_model(words)
         if deployment.options.get("cc_aware") is False:
             raise CcError("a bundle is for --cc-aware, so leave --no-cc-aware out")
         logs = log_folder(args.logs, "warm")

@@ -17,4 +17,6 @@ class RefusingParser(FlexibleArgumentParser):
         # The value of a mistyped flag may be a key.
         if flags := [word.partition("=")[0] for word in words if word.startswith("-")]:
             message = _UNKNOWN + " ".join(flags)
-        raise CcError(f"{self.command} would refuse these arguments: {message}")
+        # Our wrapper of `parse_args` hands a refusal back to this method.
+        preface = f"{self.command} would refuse these arguments: "
+        raise CcError(preface + message.removeprefix(preface))

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import os
 from typing import Any
 
 import yaml
@@ -23,6 +24,14 @@ def _parse(words: list[str]) -> argparse.Namespace:
         return _parsers()[0].parse_args(["serve", *words])
     except (OSError, ValueError, LookupError, AttributeError, yaml.YAMLError) as error:
         raise CcError(f"vllm serve would refuse these arguments: {error}") from None
+
+
+def require_model(words: list[str]) -> None:
+    """vLLM would take a model of its own, or look on the Hub for a folder that is missing."""
+    if (model := given_options(words).get("model")) is None:
+        raise CcError("no model was given. Put its folder or name first, before the flags")
+    if model.startswith(("/", "./", "../", "~")) and not os.path.exists(model):
+        raise CcError(f"the model's folder {model} does not exist")
 
 
 def parse_serve(words: list[str]) -> argparse.Namespace:

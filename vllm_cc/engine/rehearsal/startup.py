@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.usage.usage_lib import UsageContext
 
-from vllm_cc.engine.cli.serve_arguments import parse_serve
+from vllm_cc.engine.cli.serve_arguments import parse_serve, require_model
 from vllm_cc.engine.decode.replier import decide_downloader
 from vllm_cc.engine.graphs.eligibility import predict
 from vllm_cc.engine.rehearsal.launch import Request
@@ -35,6 +35,7 @@ def rehearse(request: Request) -> Forecast:
         with rehearsal.keeping_refusals():
             # First, because parsing loads our plugin, which wraps the next two calls.
             args = parse_serve(request.words)
+            require_model(request.words)
             engine_args = AsyncEngineArgs.from_cli_args(args)
             rehearsal.assume_aware(engine_args)
             engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
