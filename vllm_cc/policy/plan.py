@@ -102,7 +102,8 @@ def make_plan(settings: Settings, cc: CcState, user: UserChoices) -> Plan | None
         return None
     plan = Plan(cc.mode.value, settings.forced, settings.variant.switches, settings.drain_timeout_s)
     plan.ready_timeout_s, plan.required = settings.ready_timeout_s, settings.required
-    plan.note("CC mode", cc.mode, cc.reason + "; --cc-mode on applies the plan" * settings.forced)
+    forced = "; the plan is in force by --cc-mode on" * settings.forced
+    plan.note("CC mode", cc.mode, cc.reason + forced)
     if plan.required:
         plan.note("confidential GPUs", "required", "by the driver's word, which is not attestation")
     _choose_graphs(plan, user)

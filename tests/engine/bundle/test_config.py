@@ -66,6 +66,13 @@ def test_another_model_starts_without_the_compiled_one(make, bundle):
     assert bundle.folder.exists() and not bundle.file.exists()
 
 
+@pytest.mark.parametrize(("flags", "is_warned"), [(("--cc-aware",), True), (ON, False)])
+def test_without_a_plan_the_log_says_how_to_get_one(make, bundle, monkeypatch, flags, is_warned):
+    monkeypatch.setattr("vllm_cc.engine.bundle.frontend.logger", logger := mock.Mock())
+    make(*flags, "--cc-cache", bundle.path)
+    assert ("add --cc-mode on" in str(logger.warning.call_args)) == is_warned
+
+
 def test_stock_opens_no_bundle(make, own_environ):
     own_environ.update(VLLM_CC_AWARE="1", VLLM_CC_CACHE="/absent")
     assert make("--no-cc-aware").additional_config == {}

@@ -13,6 +13,7 @@ from vllm import envs
 
 from vllm_cc.engine.bundle import caches, facts, options, seams
 from vllm_cc.engine.bundle.opening import OpenBundle
+from vllm_cc.engine.startup.config import plan_of
 from vllm_cc.engine.timeline import frontend as timeline
 from vllm_cc.engine.timeline import phases
 from vllm_cc.host.preflight import read_at_start
@@ -30,6 +31,10 @@ def config_from_bundle(make: Callable[[], "VllmConfig"], asked: options.Options)
     bundle.keep_what_fits(facts.of_model(vllm_config.model_config))
     folder = str(bundle.folder.path)
     logger.info("Starting from the bundle %s (%s), in %s", bundle.path, bundle.digest, folder)
+    if plan_of(vllm_config) is None:
+        logger.warning(
+            "A bundle is warmed with the plan on. Without CC, add --cc-mode on to use it."
+        )
     note = {"folder": folder, "path": str(bundle.path), "digest": bundle.digest}
     vllm_config.additional_config = {**vllm_config.additional_config, options.WORKER_KEY: note}
     return vllm_config
