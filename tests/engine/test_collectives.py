@@ -1,5 +1,7 @@
 """vLLM's own choice of collectives under a plan, up to the point where it would need GPUs."""
 
+import functools
+import inspect
 from types import SimpleNamespace
 from unittest import mock
 
@@ -48,10 +50,11 @@ def worker_on(vllm_loaded, monkeypatch, own_environ):
         return module
 
     for seam in (getattr(seams, name) for name in WRAPPED.split()):
-        monkeypatch.setattr(seam.owner, seam.name, seam.get())
-    yield start
-    for cached in vars(collectives).values():
-        getattr(cached, "cache_clear", int)()
+        monkeypatch.setattr(seam.owner, seam.name, inspect.unwrap(seam.get()))
+    for name in ("_wrap_communicator", "_wrap_choices"):
+        unused = functools.cache(inspect.unwrap(getattr(collectives, name)))
+        monkeypatch.setattr(collectives, name, unused)
+    return start
 
 
 def workspace_in(module, hidden=4096, kind="get_fi_ar_workspace"):
@@ -74,6 +77,11 @@ def test_a_group_that_spans_hosts_is_not_given_trtllm_which_would_refuse_it(work
 @pytest.mark.parametrize(("environ", "is_made"), [({}, False), ({FLASHINFER: "1"}, True)])
 def test_under_protected_pcie_no_model_gets_a_workspace_unasked(worker_on, kind, environ, is_made):
     assert (workspace_in(worker_on("8xh200", **environ), kind=kind) is not None) == is_made
+
+
+def test_a_later_engine_in_the_process_follows_its_own_plan(worker_on):
+    assert workspace_in(worker_on("8xh200")) is None
+    assert workspace_in(worker_on("8xh200", **{FLASHINFER: "1"})).backend == "trtllm"
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def engine(config_for, monkeypatch):
         breakable = more.pop("breakable", None)
         compilation.use_breakable_cudagraph = breakable is not None
         by_default = seams.BREAKABLE_BY_DEFAULT.name
-        monkeypatch.setattr(type(config), by_default, lambda _: breakable == "by default")
+        monkeypatch.setattr(type(config), by_default, lambda self: breakable == "by default")
         made = Engine(config, switches, [group_of(backend)], mode, **more)
         assert compilation.prefill_cudagraph_capture_token_sizes == own
         assert (made.manager.max_num_reqs, made.manager.cudagraph_mode.name) == (rows, mode)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from vllm_cc.engine.repairs import seams
 from vllm_cc.policy import collectives
@@ -10,30 +11,45 @@ from vllm_cc.policy.plan import Plan
 Backend = tuple[str | None, bool]
 
 
+@dataclass
+class _Allowed:
+    """By the newest plan, since vLLM keeps one set of collectives for the whole process."""
+
+    workspaces: bool = True
+    direct_exchanges: bool = True
+
+
+_allowed = _Allowed()
+
+
 def install(plan: Plan) -> None:
-    """The modules are wrapped only when vLLM is about to import them, with its device open."""
-
-    def repair_and_create(original: Callable[..., None], *args: object, **named: object) -> None:
-        repair(plan)
-        original(*args, **named)
-
-    if seams.COMMUNICATOR.check():
-        seams.NEW_COMMUNICATOR.wrap(repair_and_create)
-
-
-def repair(plan: Plan) -> None:
-    _skip_mnnvl()
-    is_fusion_off = plan.collectives.get(collectives.FUSION) is False
-    if is_fusion_off and plan.environ.get(collectives.FLASHINFER) == "0":
-        _refuse_workspaces()
-    if plan.lacks_peer_memory and plan.environ.get(collectives.SYMMETRIC_MEMORY) == "0":
-        _exchange_by_nccl()
+    fuses = plan.collectives.get(collectives.FUSION) is not False
+    _allowed.workspaces = fuses or plan.environ.get(collectives.FLASHINFER) != "0"
+    has_symmetric_memory = plan.environ.get(collectives.SYMMETRIC_MEMORY) != "0"
+    _allowed.direct_exchanges = has_symmetric_memory or not plan.lacks_peer_memory
+    _wrap_communicator()
 
 
 @functools.cache
-def _skip_mnnvl() -> None:
+def _wrap_communicator() -> None:
+    if seams.COMMUNICATOR.check():
+        seams.NEW_COMMUNICATOR.wrap(_new_communicator)
+
+
+def _new_communicator(original: Callable[..., None], *args: object, **named: object) -> None:
+    """The rest is wrapped only now, when vLLM is about to import it with its device open."""
+    _wrap_choices()
+    original(*args, **named)
+
+
+@functools.cache
+def _wrap_choices() -> None:
     if seams.NO_MNNVL.check():
         seams.CHOOSE_ALL_REDUCE.wrap(_choose_trtllm)
+    if seams.NO_WORKSPACE.check():
+        seams.NEW_WORKSPACE.wrap(_create_workspace)
+    if seams.NO_DIRECT_EXCHANGE.check():
+        seams.EXCHANGE_TOPOLOGY.wrap(_find_topology)
 
 
 def _choose_trtllm(original: Callable[..., Backend], *args: object, **named: object) -> Backend:
@@ -46,16 +62,13 @@ def _choose_trtllm(original: Callable[..., Backend], *args: object, **named: obj
     return ("trtllm", False) if may_fall_back else (backend, may_fall_back)
 
 
-@functools.cache
-def _refuse_workspaces() -> None:
+def _create_workspace(original: Callable[..., object], *args: object, **named: object) -> object:
     """Qwen3.5, DeepSeek V3.2 and others fuse their all-reduce whatever vLLM's settings say."""
-    if seams.NO_WORKSPACE.check():
-        seams.NEW_WORKSPACE.wrap(lambda *args, **named: None)
+    return original(*args, **named) if _allowed.workspaces else None
 
 
-@functools.cache
-def _exchange_by_nccl() -> None:
+def _find_topology(original: Callable[..., object], *args: object, **named: object) -> object:
     """Sparse MLA's prefill and context parallelism map their peers' memory without a trial."""
-    if seams.NO_DIRECT_EXCHANGE.check():
-        unsupported = seams.EXCHANGE_TOPOLOGY.owner.SymmetricMemoryTopology.UNSUPPORTED
-        seams.EXCHANGE_TOPOLOGY.wrap(lambda *args, **named: unsupported)
+    if _allowed.direct_exchanges:
+        return original(*args, **named)
+    return seams.EXCHANGE_TOPOLOGY.owner.SymmetricMemoryTopology.UNSUPPORTED
