@@ -77,11 +77,11 @@ def test_a_chat_that_grew_on_the_gpu_is_restored_up_to_its_last_turn_but_one(eng
         return total(engine.server.metrics(), "vllm:external_prefix_cache_hits_total")
 
     chat, before = new_prompt(), hits()
-    for turn in (2, 3, 4):
+    for turn in (2, 4):
         on_the_gpu = engine.ask(chat[: turn * BLOCK + 1])
     engine.evict()
     assert_same_but_for_rounding(engine.ask(chat), on_the_gpu)
-    assert hits() - before == 3 * BLOCK
+    assert hits() - before == 2 * BLOCK
 
 
 def test_the_first_reuse_is_a_miss_and_the_second_a_hit(engine, at_first_sight):

@@ -274,6 +274,7 @@ def test_our_series_are_served_by_one_of_several_api_servers(own_environ, tmp_pa
     own_environ["PROMETHEUS_MULTIPROC_DIR"] = str(tmp_path)
     metrics.install()
     seams.METRICS_ROUTE.get()(app := FastAPI())
+    app.state.engine_client = None
     assert "# TYPE vllm_cc:fabric_info gauge" in TestClient(app).get("/metrics").text
 
 
