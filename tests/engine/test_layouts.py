@@ -16,6 +16,7 @@ LAYOUTS = {
     "data": ("tiny", "-dp 2"),
     "data, ray": ("tiny", "-dp 2 --data-parallel-backend ray"),
     "experts": ("tiny-moe", "-tp 2 --enable-expert-parallel"),
+    "experts over engines": ("tiny-moe", "-dp 2 --enable-expert-parallel"),
     "experts, ray": ("tiny-moe", "-tp 2 -ep --distributed-executor-backend ray"),
 }
 

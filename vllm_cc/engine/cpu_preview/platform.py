@@ -68,8 +68,6 @@ def _refuse_what_needs_kernels(config: "VllmConfig") -> None:
         f"{model.dtype}".removeprefix("torch."): model.dtype != torch.float32,
         "a quantized model": model.quantization is not None,
         "a quantized KV cache": config.cache_config.cache_dtype != "auto",
-        "experts over several engines": model.is_moe
-        and config.parallel_config.data_parallel_size > 1,
         "latent attention": model.use_mla,
         "a state-space model": model.is_hybrid or model.is_attention_free,
         "a multimodal model": model.is_multimodal_model,

@@ -16,6 +16,12 @@ EXPERTS = Seam(
     _IN_THE_WHEEL,
     fields="apply process_weights_after_loading",
 )
+COMMUNICATOR = Seam(
+    "vllm.distributed.device_communicators.cpu_communicator:CpuCommunicator",
+    "exchange rows between data-parallel engines that share their experts",
+    "collectives of uneven sizes on the CPU",
+    fields="all_gatherv reduce_scatterv",
+)
 SAMPLING_KERNEL = Seam(
     "vllm.v1.worker.gpu.sample.gumbel:_gumbel_sample_kernel",
     "run it fewer times, since Triton's interpreter is slow",
@@ -50,6 +56,7 @@ PREVIEW = Feature(
         STORE_KV,
         ATTEND,
         EXPERTS,
+        COMMUNICATOR,
         SAMPLING_KERNEL,
         TOP_K_BY_TRITON,
         BUFFERS_USE_UVA,

@@ -10,7 +10,7 @@ from vllm import envs
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from vllm_cc.engine.cpu_preview import kernels, seams
+from vllm_cc.engine.cpu_preview import collectives, kernels, seams
 from vllm_cc.engine.cpu_preview.platform import refusal
 from vllm_cc.errors import CcError
 
@@ -55,6 +55,8 @@ def _supply_kernels() -> None:
     seams.ATTEND.set(kernels.paged_attention)
     seams.EXPERTS.get().process_weights_after_loading = lambda experts, layer: None
     seams.EXPERTS.get().apply = kernels.run_experts
+    seams.COMMUNICATOR.get().all_gatherv = collectives.gather_rows
+    seams.COMMUNICATOR.get().reduce_scatterv = collectives.sum_and_scatter_rows
     if not isinstance(sampler := seams.SAMPLING_KERNEL.get(), kernels.WholeRowSampler):
         seams.SAMPLING_KERNEL.set(kernels.WholeRowSampler(sampler))
     seams.TOP_K_BY_TRITON.set(False)
