@@ -1,10 +1,11 @@
 """Starts replays as different arms, and compares their answers."""
 
 import json
+import random
 import socket
 import subprocess
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _ON_GPU = {"--longest-reply": 64, "--max-num-seqs": 32, "--block-size": 16}
 _ON_CPU = {"--longest-reply": 24, "--max-num-seqs": 6, "--block-size": 32}
 _BLOCKS_ON_GPU, _BLOCKS_ON_CPU = 112, 10
 _FEW_GRAPHS = {"cudagraph_capture_sizes": [4, 16, 32, 64, 128]}
+_PORTS, _PORTS_TAKEN = (10000, 29000), 4
 _NCCL_OVER_LOOPBACK = {
     "NCCL_NET": "Socket",
     "NCCL_IB_DISABLE": "1",
@@ -50,7 +52,8 @@ class Replay(Child):
         variables: dict[str, str] | None = None,
         more_flags: Sequence[str] = (),
     ) -> None:
-        self._answers = Path(f"{stem}.json")
+        engines = SCENARIOS[scenario].engines
+        self._answers = [Path(f"{stem}{f'.{n}' * bool(n)}.json") for n in range(engines)]
         ledger = Path(f"{stem}.ledger")
         flags: dict[str, object] = {**_EVERYWHERE, **(_ON_CPU if on_cpu else _ON_GPU)}
         blocks = _BLOCKS_ON_CPU if on_cpu else _BLOCKS_ON_GPU
@@ -59,7 +62,7 @@ class Replay(Child):
             del flags["--num-gpu-blocks-override"], flags["--kv-cache-memory-bytes"]
             flags["--gpu-memory-utilization"] = 0.025
         own: dict[str, object] = {"--scenario": scenario, "--requests": requests, "--model": model}
-        own |= {"--longest-reply": flags.pop("--longest-reply"), "--answers": self._answers}
+        own["--longest-reply"] = flags.pop("--longest-reply")
         own |= {"--ledger": ledger} if arm.profile else {}
         environ = arm.environment() | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (variables or {})
         if on_cpu:
@@ -81,6 +84,16 @@ class Replay(Child):
             log = Path(f"{stem}.{rank}.log")
             self._followers.append(Child(command, environ | {"NCCL_HOSTID": rank}, log, root))
         arguments += [str(word) for pair in own.items() for word in pair]
+        if engines > 1:
+            arguments += ["--distributed-executor-backend", "uni"]
+            environ |= _NCCL_OVER_LOOPBACK | _engines_on_one_gpu(engines)
+        for number in range(1, engines):
+            its_own = [*arguments, "--answers", str(self._answers[number])]
+            command = arm.command(module, its_own, Path(f"{stem}.{number}.ledger"))
+            place = dict.fromkeys(("VLLM_DP_RANK", "NCCL_HOSTID"), str(number))
+            log = Path(f"{stem}.{number}.log")
+            self._followers.append(Child(command, environ | place, log, root))
+        arguments += ["--answers", str(self._answers[0])]
         super().__init__(arm.command(module, arguments, ledger), environ, Path(f"{stem}.log"), root)
 
     def stop(self, patience_s: float = 15) -> None:
@@ -90,22 +103,40 @@ class Replay(Child):
             super().stop(patience_s)
 
     def result(self, timeout_s: float) -> dict[str, Any]:
+        """With several engines, the answers of all and the counts of the first."""
         try:
-            status = self.process.wait(timeout_s)
+            for engine in [self, *self._followers][: len(self._answers)]:
+                if status := engine.process.wait(timeout_s):
+                    raise CcError(f"the replay ended with status {status}:\n{engine.last_words()}")
         except subprocess.TimeoutExpired:
             raise CcError(f"the replay took over {timeout_s:g} s:\n{self.last_words()}") from None
         finally:
             self.stop()
-        if status != 0:
-            raise CcError(f"the replay ended with status {status}:\n{self.last_words()}")
-        return json.loads(self._answers.read_text())
+        first, *others = (json.loads(file.read_text()) for file in self._answers)
+        for other in others:
+            first["answers"] |= other["answers"]
+        return first
+
+
+def _free_port() -> int:
+    """vLLM takes the next few too, so they lie below the ports that connections are given."""
+    while True:
+        first = random.randrange(*_PORTS, _PORTS_TAKEN)
+        with suppress(OSError), ExitStack() as stack:
+            for port in range(first, first + _PORTS_TAKEN):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
+def _engines_on_one_gpu(engines: int) -> dict[str, str]:
+    """The first engine's variables."""
+    first = dict.fromkeys(("VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL", "NCCL_HOSTID"), "0")
+    return first | {"VLLM_DP_SIZE": str(engines), "VLLM_DP_MASTER_PORT": str(_free_port())}
 
 
 def _sharing_one_gpu(ranks: int) -> list[str]:
     """NCCL refuses two ranks on one GPU, unless each is a node of its own."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = f"-tp {ranks} --nnodes {ranks} --master-addr 127.0.0.1 --master-port {port}"
+    flags = f"-tp {ranks} --nnodes {ranks} --master-addr 127.0.0.1 --master-port {_free_port()}"
     return [*flags.split(), "--disable-custom-all-reduce", "--distributed-executor-backend", "mp"]
 
 

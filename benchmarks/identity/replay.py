@@ -25,11 +25,15 @@ from vllm_cc.engine.metrics import REPORT_METHOD
 
 # A tiny model's GPU is always idle by the time the host writes, which would hide every race.
 _LAG_CYCLES = 6_000_000
+_RUN = 5
 
 
 def replay(engine: Any, script: list[Request], scenario: Scenario) -> dict[str, Any]:
     answers: dict[str, Any] = {}
     step, last_arrival = 0, script[-1].arrives
+    # In runs, so that some waves leave an engine idle.
+    own = engine.vllm_config.parallel_config.data_parallel_rank
+    script = [each for n, each in enumerate(script) if n // _RUN % scenario.engines == own]
     while step <= last_arrival or engine.has_unfinished_requests():
         for request in script:
             if request.arrives == step:
@@ -124,7 +128,7 @@ def _counts(engine: Any, ledger: Path | None) -> Counter[str]:
 
 
 def _watch_graphs(worker: Any, counts: Counter[str]) -> None:
-    """Counts the steps that take a graph larger than any of vLLM's own."""
+    """Counts the steps that take a graph larger than any of vLLM's own, or idle in one of ours."""
     runner = worker.model_runner
     prepare, largest = runner.prepare_inputs, runner.compilation_config.max_cudagraph_capture_size
 
@@ -132,7 +136,13 @@ def _watch_graphs(worker: Any, counts: Counter[str]) -> None:
         counts["wide_steps"] += graph.cg_mode.name != "NONE" and graph.num_tokens > largest
         return prepare(step, batch, graph, *rest)
 
-    runner.prepare_inputs = watched
+    def watched_idle(batch: Any, *rest: Any) -> Any:
+        prepared = prepare_idle(batch, *rest)
+        counts["idle_mixed_steps"] += batch.max_query_len is not None
+        return prepared
+
+    prepare_idle = runner.prepare_dummy_attn
+    runner.prepare_inputs, runner.prepare_dummy_attn = watched, watched_idle
 
 
 def _allow_invariant_gdn() -> None:

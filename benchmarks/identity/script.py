@@ -37,6 +37,8 @@ class Scenario:
     steady: bool = False
     # Tensor-parallel ranks, which share the one GPU.
     ranks: int = 1
+    # Data-parallel engines, which share the one GPU, their experts and the requests.
+    engines: int = 1
     # vLLM then sizes the KV cache, as by default, and maps most of it only after its warm-up.
     default_cache: bool = False
 
@@ -70,6 +72,14 @@ SCENARIOS = {
     "default-cache": _steady(default_cache=True),
     "default-cache-hybrid": _steady("tiny-hybrid-moe", _HYBRID, default_cache=True),
     "two-ranks-hybrid": _tiled("tiny-hybrid-moe", _HYBRID + _FEW_ROWS, ranks=2),
+    "lockstep": _wide("tiny-moe", ("--enable-expert-parallel",), engines=2),
+    "lockstep-mla": _wide("tiny-mla-moe", _MTP + _FEW_ROWS, extra_blocks=-56, engines=2),
+    "lockstep-hybrid": _wide(
+        "tiny-hybrid-moe",
+        (*_HYBRID, *_FEW_ROWS, "--enable-expert-parallel"),
+        extra_blocks=-72,
+        engines=2,
+    ),
     "wide-hybrid": _wide("tiny-hybrid-moe", _HYBRID + _FEW_ROWS, extra_blocks=-72),
     "wide-mla": _wide("tiny-mla-moe", _MTP + _FEW_ROWS, extra_blocks=-56),
     "wide-windowed": _wide("tiny-windowed-moe", _TRITON, extra_blocks=10),

@@ -66,15 +66,39 @@ def test_tensor_parallelism_and_kv_offload_keep_every_graph(config):
 
 
 @pytest.mark.parametrize("why", ["experts", "external_launcher"])
-def test_data_parallel_engines_keep_every_graph_unless_in_lockstep(config, monkeypatch, why):
+def test_data_parallel_engines_lose_only_whole_steps_and_only_in_lockstep(config, monkeypatch, why):
     config.parallel_config.data_parallel_size = 2
     assert off_in(rows_of(config)) == ""
     if why == "experts":
         monkeypatch.setattr(type(config.model_config), "is_moe", True)
     else:
         config.parallel_config.distributed_executor_backend = why
-    assert off_in(rows_of(config)) == ALL
+    assert off_in(rows_of(config)) == "whole-steps"
     assert rows_of(config)["whole-steps"].reason.endswith("without --data-parallel-size")
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "cause"),
+    [
+        (
+            "parallel_config.all2all_backend",
+            "deepep_v2",
+            "--all2all-backend allgather_reducescatter",
+        ),
+        ("parallel_config.enable_elastic_ep", True, "a changing set of engines"),
+        ("parallel_config.enable_fault_tolerance", True, "a changing set of engines"),
+        ("model_config.hf_text_config.index_topk", 2048, "sparse MLA"),
+    ],
+)
+def test_some_settings_rule_our_graphs_out_only_in_lockstep(
+    config, monkeypatch, setting, value, cause
+):
+    *path, name = setting.split(".")
+    monkeypatch.setattr(functools.reduce(getattr, path, config), name, value, raising=False)
+    monkeypatch.setattr(type(config.model_config), "is_moe", True)
+    assert off_in(rows_of(config)) == ""
+    config.parallel_config.data_parallel_size = 2
+    assert off_in(rows_of(config)) == ALL and cause in rows_of(config)["mixed-graphs"].reason
 
 
 def test_a_row_names_the_flag_to_drop_and_each_such_flag_exists(config, parser):

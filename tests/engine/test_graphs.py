@@ -53,6 +53,7 @@ class Engine:
             encoder_cache=images and SimpleNamespace(mm_features=images),
             gather_batch_req_state=lambda batch: (batch, None),
             prepare_inputs=lambda *args: SimpleNamespace(max_query_len=None),
+            prepare_dummy_attn=lambda batch: None,
             capture_model=self.capture,
             maybe_setup_dummy_loras=lambda config: torch.no_grad(),
             lora_config=config.lora_config,
@@ -90,15 +91,18 @@ class Engine:
         mixed = (graph for graph in self.wanted() if graph.uniform_token_count is None)
         return sorted(graph.num_tokens for graph in mixed if graph.cg_mode.name == mode)
 
-    def step(self, *prompts, decodes=0):
+    def begin(self, prompts, decodes):
         prefills = np.arange(decodes + len(prompts)) >= decodes
         names = [f"r{n}" for n in range(len(prefills))]
         self.runner.gather_batch_req_state(
             SimpleNamespace(req_ids=names, is_prefilling_np=prefills)
         )
+
+    def step(self, *prompts, decodes=0):
+        self.begin(prompts, decodes)
         with running(self.hooks):
             graph = self.manager.dispatch(
-                len(names), decodes + sum(prompts), None if prompts else 1, 0
+                decodes + len(prompts), decodes + sum(prompts), None if prompts else 1, 0
             )
         return graph.cg_mode.name, graph.num_tokens
 
@@ -114,7 +118,7 @@ def engine(config_for, monkeypatch):
     one_stage = SimpleNamespace(is_first_rank=True, is_last_rank=True)
     monkeypatch.setattr(graphs, "get_pp_group", lambda: one_stage)
     monkeypatch.setattr(graphs, "current_platform", SimpleNamespace(get_global_graph_pool=list))
-    monkeypatch.setattr(ranks, "get_tp_group", lambda: SimpleNamespace(world_size=1))
+    monkeypatch.setattr(ranks, "_peers", lambda: SimpleNamespace(world_size=1))
     monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", int)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
     monkeypatch.setattr(choice, "disprove", lambda *args: None)
@@ -132,6 +136,9 @@ def engine(config_for, monkeypatch):
         compilation.max_cudagraph_capture_size = largest
         config.cache_config.kv_cache_memory_bytes = more.pop("cache_bytes", None)
         config.lora_config = more.pop("lora", None)
+        if more.pop("lockstep", False):
+            config.parallel_config.data_parallel_size = 2
+            monkeypatch.setattr(type(config.model_config), "is_moe", True)
         breakable = more.pop("breakable", None)
         compilation.use_breakable_cudagraph = breakable is not None
         by_default = seams.BREAKABLE_BY_DEFAULT.name
@@ -230,6 +237,77 @@ def test_no_graph_leaves_out_what_a_model_does_with_an_image_on_the_host(
     assert (made.step(200), made.step(600)) == (small, wide)
     mode = "PIECEWISE" if "backend" in settings else "FULL"
     assert made.step(199, decodes=1) == (mode, 200) and made.step(decodes=5) == ("FULL", 8)
+
+
+def step_together(made, monkeypatch, batches):
+    """Through vLLM's own agreement. A batch is its prompts and decodes, or None if it is idle."""
+    from vllm.v1.worker.gpu import dp_utils
+
+    votes = []
+
+    def choose(rank, batch):
+        prompts, decodes = batch or ((), 1)
+        made.begin(prompts, decodes) if batch else made.runner.gather_batch_req_state(None)
+        asked = len(prompts) + decodes, sum(prompts) + decodes, None if prompts else 1
+        with running(made.hooks):
+            return dp_utils.dispatch_cg_and_sync_dp(made.manager, *asked, len(batches), rank)
+
+    for reduce in (lambda own: votes.append(own.clone()), lambda own: own.copy_(sum(votes))):
+        group = SimpleNamespace(cpu_all_reduce_=reduce)
+        monkeypatch.setattr(dp_utils, "get_dp_group", lambda group=group: group)
+        chosen = [choose(rank, batch) for rank, batch in enumerate(batches)]
+    return chosen
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"backend": "FLASH_ATTN_MLA"},
+        {"backend": "TRITON_MLA"},
+        {"images": {"r0": ["an image"]}},
+        {"images": {"r0": ["an image"]}, "breakable": "forced"},
+        {"rows": 1024, "largest": 1024, "backend": "FLEX_ATTENTION"},
+    ],
+)
+def test_engines_in_lockstep_expect_of_each_other_the_sizes_that_they_run(
+    engine, monkeypatch, settings
+):
+    made, rng, seen = engine(lockstep=True, hidden_size=512, **settings), random.Random(0), set()
+    made.runner.capture_model()
+
+    def batch():
+        prompts = [round(3000 ** rng.random()) for _ in range(rng.choice([0, 1, 2]))]
+        decodes = rng.choice([not prompts, 5, settings.get("rows", 256) - 25])
+        return rng.choice([None, (prompts, int(decodes)), (prompts, int(decodes))])
+
+    for _ in range(300):
+        chosen = step_together(made, monkeypatch, [batch(), batch()])
+        sizes = [graph.num_tokens for graph, _ in chosen]
+        assert [agreed.num_tokens_across_dp.tolist() for _, agreed in chosen] == [sizes] * 2
+        assert all(graph.cg_mode.name == "NONE" or graph in made.captures for graph, _ in chosen)
+        seen |= {graph.cg_mode.name for graph, _ in chosen if graph.uniform_token_count is None}
+    assert ("FULL" in seen) == (settings.get("backend") != "TRITON_MLA") and "NONE" in seen
+
+
+def test_in_lockstep_an_image_takes_pieces_of_the_size_of_its_peers_whole_graph(
+    engine, monkeypatch
+):
+    made = engine(lockstep=True, images={"r0": ["an image"]})
+    made.runner.capture_model()
+    chosen = step_together(made, monkeypatch, [([200], 0), ([300], 1), None])
+    assert [graph.cg_mode.name for graph, _ in chosen] == ["PIECEWISE", "FULL", "FULL"]
+    assert len(made.captures) <= 1.5 * (2 + 512 // 8)
+
+
+def test_an_idle_engine_plans_its_attention_as_the_graph_was_captured(engine, monkeypatch):
+    made = engine(lockstep=True)
+    made.runner.capture_model()
+    for prompt, longest_query in ((99, 104), (5000, None)):
+        graph, _ = step_together(made, monkeypatch, [([prompt], 0), None])[1]
+        dummy = SimpleNamespace(num_tokens=graph.num_tokens, max_query_len=None)
+        made.runner.prepare_dummy_attn(dummy)
+        assert dummy.max_query_len == longest_query
 
 
 def test_qwen3_vl_clears_an_image_only_in_python_and_says_so_by_its_levels():

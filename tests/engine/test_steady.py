@@ -202,7 +202,7 @@ def test_ranks_fall_back_together_but_one_alone_ends_the_start(monkeypatch):
     from vllm_cc.policy.switches import Switch
 
     store, groups = torch.distributed.HashStore(), threading.local()
-    monkeypatch.setattr(steps, "get_tp_group", lambda: groups.own)
+    monkeypatch.setattr(steps, "_peers", lambda: groups.own)
     monkeypatch.setattr(steps, "_PEERS_PATIENCE", timedelta(seconds=1))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(torch.distributed, "barrier", lambda group, async_op: group.barrier())

@@ -37,7 +37,7 @@ class Replays:
         requests = REQUESTS_ON_CPU if on_cpu else REQUESTS_ON_GPU
         if not on_cpu and SCENARIOS[scenario].steady:
             # Ranks that share a GPU wait for each other's turn on it, which is slow.
-            requests = 240 if SCENARIOS[scenario].ranks == 1 else 60
+            requests = 240 if SCENARIOS[scenario].ranks == SCENARIOS[scenario].engines == 1 else 60
         arm, _, alterations = arm.partition(":")
         options = {}
         if alterations:

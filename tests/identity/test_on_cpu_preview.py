@@ -28,6 +28,11 @@ def test_answers_equal_stocks_and_no_held_write_is_read(on_cpu, scenario, arm):
     assert counts["vllm:num_preemptions"] > 0 or scenario == "windowed"
 
 
+def test_engines_in_lockstep_take_turns_through_the_proof_and_then_answer_as_stock(on_cpu):
+    expected, actual = on_cpu("lockstep", "gold"), on_cpu("lockstep", PROVED)
+    assert len(actual["answers"]) == 24 and differences(expected, actual) == []
+
+
 def test_whole_steps_pass_their_proof_and_are_replayed(on_cpu):
     result = on_cpu("mixed", SOUND)
     assert whole_steps_row(result)[0] == "on"

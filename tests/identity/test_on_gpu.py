@@ -167,6 +167,15 @@ def test_wide_graphs_are_replayed_and_keep_stocks_answers(on_gpu, scenario, arm)
     assert (actual["counts"]["whole_mixed_steps"] == 0) == ("host_planned" in arm)
 
 
+@runs("lockstep cc-aware", "lockstep-mla cc-aware", "lockstep-hybrid cc-aware")
+def test_engines_in_lockstep_replay_whole_graphs_also_while_idle(on_gpu, scenario, arm):
+    actual = on_gpu(scenario, arm)
+    assert differences(on_gpu(scenario, "gold"), actual) == []
+    counts = actual["counts"]
+    assert len(actual["answers"]) == 60 and actual["plan"]["fallbacks"] == []
+    assert counts["whole_mixed_steps"] >= 10 and counts["idle_mixed_steps"] > 0
+
+
 @runs("mixed cc-aware:skipped_upload")
 def test_a_wrongly_skipped_upload_is_caught(on_gpu, scenario, arm):
     assert differences(on_gpu(scenario, "gold"), on_gpu(scenario, arm))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
 
-from vllm_cc.engine.graphs import mixed, seams
+from vllm_cc.engine.graphs import lockstep, mixed, seams
 from vllm_cc.engine.graphs.attention import survey
 from vllm_cc.engine.graphs.collection import MixedGraphs
 from vllm_cc.engine.graphs.eligibility import GRAPH_SWITCHES, Loaded, predict
@@ -46,6 +46,8 @@ class GraphChoice:
             hooks.around(seams.GATHER_BATCH.name, self._gather_batch)
             hooks.around("prepare_inputs", self._prepare_inputs)
             hooks.around(CAPTURE.name, self._capture_model)
+            if lockstep.in_lockstep(hooks.vllm_config):
+                hooks.around(seams.PLAN_DUMMY.name, self._plan_dummy)
             hooks.reporters.append(self._add_entries)
 
     def choose(self, original: Callable[..., None], manager: "CudaGraphManager") -> None:
@@ -153,6 +155,17 @@ class GraphChoice:
         input_batch = original(scheduler_output, batch_req_state, batch_desc, *rest, **named)
         mixed.match_capture(input_batch, batch_desc)
         return input_batch
+
+    def _plan_dummy(
+        self,
+        original: Callable[..., object],
+        input_batch: "InputBatch",
+        *rest: object,
+        **named: object,
+    ) -> object:
+        if self.graphs is not None:
+            self.graphs.begin_idle_step(input_batch)
+        return original(input_batch, *rest, **named)
 
     def _add_entries(self, report: dict[str, Any]) -> None:
         report["whole_mixed_steps"] = self._replays

@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING
 import torch
 from vllm.config import CUDAGraphMode
 
-from vllm_cc.engine.graphs import media, mixed, trials, wide
+from vllm_cc.engine.graphs import lockstep, media, mixed, trials, wide
 from vllm_cc.engine.graphs.attention import Attention
 from vllm_cc.engine.graphs.fixing import FixedPlans
+from vllm_cc.engine.graphs.gdn import NO_ROWS
 from vllm_cc.engine.runner import RunnerHooks
 from vllm_cc.policy.switches import Switch
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor as Graph
     from vllm.v1.worker.gpu.cudagraph_utils import CreateForwardFn, CudaGraphManager
+    from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import BatchReqState
 
 # Where some steps fit no whole graph, such as those with an image or with very many prompts, a few
@@ -42,9 +44,12 @@ class MixedGraphs:
         self.whole: list[Graph] = []
         self._hooks, self._attention, self._choose_stocks = hooks, attention, choose_stocks
         self._for_media = media.fullest_graph_for_media(hooks.runner, manager.use_breakable_cg)
+        self._in_lockstep = lockstep.in_lockstep(hooks.vllm_config)
         self._captured: set[Graph] = set()
         self._fewest_tokens = 0
         self._batch: BatchReqState | None = None
+        # In lockstep, the whole graph that the step in hand was last given.
+        self._given: Graph | None = None
         self.lay_out()
         self._plans = FixedPlans(hooks, attention, self.whole[-1]) if self.whole else None
 
@@ -69,10 +74,13 @@ class MixedGraphs:
         most = self._attention.most_tokens or max([0, *own, *wider])
         whole = [size for size in (*own, *wider) if size <= most]
         pieces = [*(n for n in own if n > most), *wide.thinned([n for n in wider if n > most])]
-        if wide.reaches_far(config) and wider:
+        keeps_pieces = own and (self._for_media == CUDAGraphMode.PIECEWISE or self._attention.gdn)
+        if (wide.reaches_far(config) and wider) or (keeps_pieces and self._in_lockstep):
             whole = wide.thinned(whole)
-        if own and (self._for_media == CUDAGraphMode.PIECEWISE or self._attention.gdn):
-            pieces = sorted({*pieces, *_few_of(own)})
+        if keeps_pieces:
+            # In lockstep, pieces stand in for a whole graph only if they have its size.
+            kept = {n for n in whole if n <= own[-1]} if self._in_lockstep else _few_of(own)
+            pieces = sorted({*pieces, *kept})
         return whole, pieces
 
     @contextmanager
@@ -131,8 +139,8 @@ class MixedGraphs:
             self.begin_step(None)
 
     def begin_step(self, batch: "BatchReqState | None") -> None:
-        """None for a dummy run, which takes no whole mixed graph."""
-        self._batch = batch
+        """None for a dummy run, which takes a whole mixed graph only in lockstep."""
+        self._batch, self._given = batch, None
         if self._plans is not None:
             self._plans.end()
 
@@ -143,6 +151,12 @@ class MixedGraphs:
             self._plans.begin(graph)
         else:
             self._plans.begin(graph, self._plans.rows(self._batch))
+
+    def begin_idle_step(self, dummy: "InputBatch") -> None:
+        # The sizes differ if another engine has since ruled out all graphs for this step.
+        if (graph := self._given) is not None and graph.num_tokens == dummy.num_tokens:
+            self.begin_graph(graph)
+            mixed.match_capture(dummy, graph)
 
     @contextmanager
     def padding_to(self, tokens: int) -> Iterator[None]:
@@ -161,7 +175,13 @@ class MixedGraphs:
         if found.uniform_token_count is not None:
             return found
         padded, loras = max(tokens, self._fewest_tokens), found.num_active_loras
-        if fullest == CUDAGraphMode.FULL and (graph := self._whole_for(requests, padded, loras)):
+        may_be_whole = fullest == CUDAGraphMode.FULL
+        if self._in_lockstep:
+            if graph := self._whole_for_any_engine(padded, loras):
+                return self._at_size_of(
+                    graph, stocks, may_be_whole and self._holds(graph, requests)
+                )
+        elif may_be_whole and (graph := self._whole_for(requests, padded, loras)):
             return graph
         if padded > tokens and (found := stocks(padded)).cg_mode == CUDAGraphMode.NONE:
             return dataclasses.replace(found, num_tokens=tokens)
@@ -184,6 +204,27 @@ class MixedGraphs:
             if fits and graph in self.manager.graphs and plans.hold(graph, rows):
                 return graph
         return None
+
+    def _whole_for_any_engine(self, tokens: int, loras: int) -> "Graph | None":
+        """Its size follows from the tokens alone. GDN keeps a graph's last token spare."""
+        least = tokens + bool(self._attention.gdn)
+        larger = self.whole[bisect_left(self.whole, least, key=lambda graph: graph.num_tokens) :]
+        graph = next((graph for graph in larger if graph.num_active_loras == loras), None)
+        return graph if graph in self.manager.graphs else None
+
+    def _holds(self, graph: "Graph", requests: int) -> bool:
+        assert self._plans is not None
+        rows = NO_ROWS if self._batch is None else self._plans.rows(self._batch)
+        return graph.num_reqs >= requests and self._plans.hold(graph, rows)
+
+    def _at_size_of(self, graph: "Graph", stocks: Callable[[int], "Graph"], fits: bool) -> "Graph":
+        """A step that does not fit the graph is padded as far, in pieces or with no graph."""
+        self._given = graph if fits else None
+        if fits:
+            return graph
+        if (pieces := stocks(graph.num_tokens)).num_tokens == graph.num_tokens:
+            return pieces
+        return dataclasses.replace(stocks(NO_GRAPH), num_tokens=graph.num_tokens)
 
 
 def _few_of(sizes: list[int]) -> set[int]:

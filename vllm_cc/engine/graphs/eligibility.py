@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 
-from vllm_cc.engine.graphs import seams
+from vllm_cc.engine.graphs import lockstep, seams
 from vllm_cc.engine.graphs.attention import Attention
 from vllm_cc.engine.graphs.wide import own_sizes, sizes_for
 from vllm_cc.policy.plan import Decision
@@ -29,6 +29,7 @@ _FLAGS = {
     "fast prefill": "--kv-sharing-fast-prefill",
     "pipeline parallelism": "--pipeline-parallel-size",
     "data parallelism in lockstep": "--data-parallel-size",
+    "sparse MLA in lockstep": "--data-parallel-size",
     "expert load balancing": "--enable-eplb",
     "batch-sharded sampling": "--enable-batch-sharded-sampling",
     "LoRA": "--enable-lora",
@@ -107,8 +108,7 @@ def _against_mixed(config: "VllmConfig", mode: CUDAGraphMode, own_part: str | No
         "a window that slides only over the reply": config.model_config.rswa_window is not None,
         "fast prefill": config.cache_config.kv_sharing_fast_prefill,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        # Its ranks agree on a graph, and its sparse MLA counts on large steps having none.
-        "data parallelism in lockstep": _steps_with_other_engines(config),
+        **lockstep.unchecked(config),
         "context parallelism": _splits_contexts(config),
         "microbatching": parallel.use_ubatching,
         "a model's specialized decode": config.kernel_config.monokernel,
@@ -136,7 +136,7 @@ def _against_whole_steps(
         return f"it needs {missing[0]}"
     host_work = {
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "data parallelism in lockstep": _steps_with_other_engines(config),
+        "data parallelism in lockstep": lockstep.in_lockstep(config),
         "context parallelism": _splits_contexts(config),
         "microbatching": parallel.use_ubatching,
         "expert load balancing": parallel.enable_eplb,
@@ -185,6 +185,8 @@ def _only_decodes(config: "VllmConfig") -> bool:
 
 def _remedy(config: "VllmConfig", obstacle: str) -> str:
     """Nothing for what comes with the model or the GPU."""
+    if obstacle == lockstep.OTHER_EXCHANGE:
+        return f"; it needs --all2all-backend {lockstep.PLAIN_EXCHANGE}"
     if obstacle not in _FLAGS or (
         obstacle == "eager mode" and not config.model_config.enforce_eager
     ):
@@ -196,13 +198,6 @@ def _has_foreign_connector(config: "VllmConfig") -> bool:
     """KV offload works between steps. Another connector may work between layers."""
     transfer = config.kv_transfer_config
     return transfer is not None and transfer.kv_connector != "OffloadingConnector"
-
-
-def _steps_with_other_engines(config: "VllmConfig") -> bool:
-    """Without experts, vLLM runs each engine that it starts itself as if it were the only one."""
-    parallel = config.parallel_config
-    is_under_torchrun = parallel.distributed_executor_backend == "external_launcher"
-    return parallel.data_parallel_size > 1 and (config.model_config.is_moe or is_under_torchrun)
 
 
 def _splits_contexts(config: "VllmConfig") -> bool:

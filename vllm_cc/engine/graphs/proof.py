@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from vllm import SamplingParams
 
-from vllm_cc.engine.graphs import seams
+from vllm_cc.engine.graphs import lockstep, seams
 from vllm_cc.engine.graphs.collection import NO_GRAPH, MixedGraphs
+from vllm_cc.engine.proving.ranks import any_ranks_fault
 from vllm_cc.engine.proving.requests import NO_ROOM, MadeUpRequests, Request, Schedule
 
 if TYPE_CHECKING:
@@ -42,7 +43,8 @@ def disprove(runner: "GPUModelRunner", graphs: MixedGraphs, is_wide: bool) -> st
     for longest in (past_own + 8, 33)[not is_wide :]:
         requests, schedule = _make_up(runner, longest)
         together = MadeUpRequests(runner, requests, schedule)
-        if requests and together.fit_the_cache():
+        # Data-parallel engines size their caches apart.
+        if not any_ranks_fault(None if requests and together.fit_the_cache() else NO_ROOM):
             break
     else:
         return NO_ROOM
@@ -128,9 +130,9 @@ def _run(
 
     with requests.admitted(), seams.SAMPLE_STATES.wrapped(sample):
         for number, step in enumerate(requests.steps()):
-            with graphs.padding_to(fewest_tokens(number)):
+            with graphs.padding_to(fewest_tokens(number)), lockstep.taking_turns(runner):
                 runner.execute_model(step)
-            runner.sample_tokens(None).get_output()
+                runner.sample_tokens(None).get_output()
             runner.req_states.draft_tokens.zero_()
         used = (blocks.reshape(len(blocks), -1) for blocks in requests.used_blocks())
         written = torch.stack([blocks.view(torch.uint8).any(1) for blocks in used]).cpu()

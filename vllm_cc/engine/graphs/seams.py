@@ -38,6 +38,19 @@ GATHER_BATCH = Seam(
     CHOOSE_GRAPHS.retired_by,
     "self scheduler_output dummy_run",
 )
+PLAN_DUMMY = Seam(
+    _RUNNER + "prepare_dummy_attn",
+    "plan an idle engine's step for the graph that its busy peers take",
+    CHOOSE_GRAPHS.retired_by,
+    "self input_batch",
+)
+IDLE_STEP = Seam(
+    _RUNNER + "_dummy_run",
+    "prove our graphs while a data-parallel engine is idle",
+    CHOOSE_GRAPHS.retired_by,
+    "self num_tokens",
+    "set_disabled",
+)
 BATCH_ROWS = Seam(
     "vllm.v1.worker.gpu.model_runner:BatchReqState",
     "tell prompts from decodes",
@@ -81,7 +94,7 @@ MIXED = Feature(
     (
         *(CHOOSE_GRAPHS, CAPTURE_ALL, DISPATCH, GATHER_BATCH, BATCH_ROWS, SAMPLE_STATES),
         *(TARGET_GRAPHS, LONGEST_QUERY, ANY_BUILDER, PAUSE_COLLECTOR, BREAKABLE_BY_DEFAULT),
-        *proving.ALL,
+        *(PLAN_DUMMY, IDLE_STEP, *proving.ALL),
     ),
     _STOCKS,
 )
@@ -91,10 +104,11 @@ _SETTINGS = {
     "aux_output_config offload_config watermark_config observability_config",
     "ModelConfig": "is_moe is_mm_prefix_lm is_hybrid is_diffusion is_encoder_decoder use_mla "
     "enforce_eager logits_processors enable_prompt_embeds enable_trace_replay return_sampling_mask "
-    "rswa_window",
+    "rswa_window hf_text_config",
     "ParallelConfig": "data_parallel_size pipeline_parallel_size use_ubatching "
     "decode_context_parallel_size prefill_context_parallel_size enable_eplb "
-    "enable_batch_sharded_sampling distributed_executor_backend",
+    "enable_batch_sharded_sampling distributed_executor_backend data_parallel_rank "
+    "all2all_backend enable_elastic_ep enable_fault_tolerance",
     "SpeculativeConfig": "method uses_dynamic_speculative_decoding enable_adaptive_verification",
     "CompilationConfig": "cudagraph_mode prefill_cudagraph_capture_token_sizes",
     "KernelConfig": "monokernel",
