@@ -25,7 +25,7 @@ from vllm_cc.policy.profile import load_profile
 from vllm_cc.policy.settings import as_text
 from vllm_cc.policy.switches import Switch
 from vllm_cc.verify.display import show
-from vllm_cc.verify.host import run_doctor, run_plan, run_probe
+from vllm_cc.verify.host import require_download, run_doctor, run_plan, run_probe
 from vllm_cc.verify.questions import FEWEST_QUESTIONS
 from vllm_cc.verify.report import make_report
 from vllm_cc.verify.trial import ON_CPU_PREVIEW, ON_GPU, Bench, Effort
@@ -117,6 +117,7 @@ def run(args: argparse.Namespace) -> int:
 
             deployment = Deployment(words, given_options(words))
             require_model(words)
+            require_download(deployment.options)
             doctor = run_doctor(deployment.options.get("tensor_parallel_size", 1))
         report, exit_code = _verify(args, deployment, prompts, doctor, progress)
     text = json.dumps(report, indent=1)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,24 @@ def run_doctor(tensor_parallel_size: int | None = None) -> dict[str, Any]:
     if lasting := [error for error in errors_in(report.findings) if not error.transient]:
         raise CcError("this host can't serve. " + "\n".join(map(str, lasting)))
     return json.loads(json.dumps(as_data(report)))
+
+
+def require_download(options: Mapping[str, Any]) -> None:
+    """The servers start offline, where vLLM says only that its cache lacks a snapshot."""
+    from huggingface_hub import constants, errors, snapshot_download
+
+    model = options["model"]
+    is_online = "HF_HUB_OFFLINE" in os.environ and not constants.HF_HUB_OFFLINE
+    if is_online or "VLLM_USE_MODELSCOPE" in os.environ or os.path.exists(model) or "://" in model:
+        return
+    revision = options.get("revision")
+    try:
+        snapshot_download(model, revision=revision, local_files_only=True, ignore_patterns="*")
+    except (errors.LocalEntryNotFoundError, errors.HFValidationError):
+        raise CcError(
+            f"{model} is neither a folder nor a downloaded model. Get it with `hf download`, "
+            "or set HF_HUB_OFFLINE=0 so that the first server does"
+        ) from None
 
 
 def run_plan(serve_words: list[str]) -> list[dict[str, Any]]:
