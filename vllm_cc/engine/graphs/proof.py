@@ -18,13 +18,17 @@ from vllm_cc.engine.proving.ranks import any_ranks_fault
 from vllm_cc.engine.proving.requests import NO_ROOM, MadeUpRequests, Request, Schedule
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 _NOISE_ALLOWED = 4
-# As shares of a hidden state's length. The first is a few roundings of bfloat16, and a stale input
-# gives about 1.
+# As shares of a hidden state's length. The first is a few roundings of bfloat16. A stale input
+# gives about 0.3 with trained weights, and 1 with random ones.
 _ALWAYS_ALLOWED, _NEVER_ALLOWED = 0.03, 0.5
+# With fp8 activations the smallest change of rounding grows to about 0.05, and padding may be the
+# only such change.
+_ALLOWED_QUANTIZED = 0.15
 # An engine for one request has no other way to batch, so its noise is unknown.
 _ALLOWED_ALONE = 0.25
 _STEPS, _WIDE_STEP = 5, 2
@@ -57,8 +61,16 @@ def disprove(runner: "GPUModelRunner", graphs: MixedGraphs, is_wide: bool) -> st
     if not torch.equal(expected.written_blocks, actual.written_blocks):
         return "a replay writes other blocks of the KV cache than the ordinary path does"
     parts = [_by_part(run.states, requests, schedule) for run in (expected, again, actual)]
-    floor = _ALWAYS_ALLOWED if len(requests) > 1 else _ALLOWED_ALONE
-    return judge(parts[0], parts[1], parts[2], floor)
+    return judge(parts[0], parts[1], parts[2], least_allowed(runner.vllm_config, len(requests)))
+
+
+def least_allowed(config: "VllmConfig", requests: int) -> float:
+    """What a replay may differ by even where the ordinary path agrees with itself."""
+    if requests == 1:
+        return _ALLOWED_ALONE
+    has_plain_cache = config.cache_config.cache_dtype in ("auto", "float16", "bfloat16")
+    is_quantized = config.model_config.quantization is not None or not has_plain_cache
+    return _ALLOWED_QUANTIZED if is_quantized else _ALWAYS_ALLOWED
 
 
 def judge(

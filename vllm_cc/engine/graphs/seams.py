@@ -104,7 +104,7 @@ _SETTINGS = {
     "aux_output_config offload_config watermark_config observability_config",
     "ModelConfig": "is_moe is_mm_prefix_lm is_hybrid is_diffusion is_encoder_decoder use_mla "
     "enforce_eager logits_processors enable_prompt_embeds enable_trace_replay return_sampling_mask "
-    "rswa_window hf_text_config",
+    "rswa_window hf_text_config quantization",
     "ParallelConfig": "data_parallel_size pipeline_parallel_size use_ubatching "
     "decode_context_parallel_size prefill_context_parallel_size enable_eplb "
     "enable_batch_sharded_sampling distributed_executor_backend data_parallel_rank "
@@ -113,7 +113,7 @@ _SETTINGS = {
     "CompilationConfig": "cudagraph_mode prefill_cudagraph_capture_token_sizes",
     "KernelConfig": "monokernel",
     "AttentionConfig": "backend",
-    "CacheConfig": "kv_sharing_fast_prefill kv_cache_memory_bytes",
+    "CacheConfig": "kv_sharing_fast_prefill kv_cache_memory_bytes cache_dtype",
     "ObservabilityConfig": "cudagraph_metrics",
 }
 ELIGIBILITY = Feature(
