@@ -4,6 +4,7 @@ import json
 import random
 import socket
 import subprocess
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -103,7 +104,7 @@ class Replay(Child):
             super().stop(patience_s)
 
     def result(self, timeout_s: float) -> dict[str, Any]:
-        """With several engines, the answers of all and the counts of the first."""
+        """With several engines, the answers and counts of all, and the plan of the first."""
         try:
             for engine in [self, *self._followers][: len(self._answers)]:
                 if status := engine.process.wait(timeout_s):
@@ -115,6 +116,7 @@ class Replay(Child):
         first, *others = (json.loads(file.read_text()) for file in self._answers)
         for other in others:
             first["answers"] |= other["answers"]
+            first["counts"] = Counter(first["counts"]) + Counter(other["counts"])
         return first
 
 

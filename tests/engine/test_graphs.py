@@ -272,9 +272,7 @@ def step_together(made, monkeypatch, batches):
         {"rows": 1024, "largest": 1024, "backend": "FLEX_ATTENTION"},
     ],
 )
-def test_engines_in_lockstep_expect_of_each_other_the_sizes_that_they_run(
-    engine, monkeypatch, settings
-):
+def test_engines_in_lockstep_all_replay_the_same_capture_or_none(engine, monkeypatch, settings):
     made, rng, seen = engine(lockstep=True, hidden_size=512, **settings), random.Random(0), set()
     made.runner.capture_model()
 
@@ -287,19 +285,26 @@ def test_engines_in_lockstep_expect_of_each_other_the_sizes_that_they_run(
         chosen = step_together(made, monkeypatch, [batch(), batch()])
         sizes = [graph.num_tokens for graph, _ in chosen]
         assert [agreed.num_tokens_across_dp.tolist() for _, agreed in chosen] == [sizes] * 2
-        assert all(graph.cg_mode.name == "NONE" or graph in made.captures for graph, _ in chosen)
+        (one, agreed), (other, _) = chosen
+        assert one == other in made.captures or one.cg_mode.name == other.cg_mode.name == "NONE"
+        assert agreed.eager == (one.cg_mode.name == "NONE")
         seen |= {graph.cg_mode.name for graph, _ in chosen if graph.uniform_token_count is None}
     assert ("FULL" in seen) == (settings.get("backend") != "TRITON_MLA") and "NONE" in seen
 
 
-def test_in_lockstep_an_image_takes_pieces_of_the_size_of_its_peers_whole_graph(
+def test_in_lockstep_a_draft_model_never_meets_a_uniform_batch_padded_to_a_mixed_graph(
     engine, monkeypatch
 ):
-    made = engine(lockstep=True, images={"r0": ["an image"]})
+    """It would find an idle engine's dummy batch no longer uniform, and assert."""
+    made = engine(lockstep=True)
     made.runner.capture_model()
-    chosen = step_together(made, monkeypatch, [([200], 0), ([300], 1), None])
-    assert [graph.cg_mode.name for graph, _ in chosen] == ["PIECEWISE", "FULL", "FULL"]
-    assert len(made.captures) <= 1.5 * (2 + 512 // 8)
+
+    def modes(batch):
+        return {graph.cg_mode.name for graph, _ in step_together(made, monkeypatch, [batch, None])}
+
+    assert modes(((), 100)) == {"FULL"}
+    monkeypatch.setattr(made.hooks.vllm_config, "speculative_config", object())
+    assert modes(((), 100)) == {"NONE"} and modes(((), 8)) == modes(([50], 100)) == {"FULL"}
 
 
 def test_an_idle_engine_plans_its_attention_as_the_graph_was_captured(engine, monkeypatch):

@@ -211,12 +211,13 @@ def _dispatch(
     manager: "CudaGraphManager",
     num_reqs: int,
     num_tokens: int,
+    uniform_token_count: int | None,
     *rest: object,
     **named: object,
 ) -> "Graph":
     def stocks(tokens: int) -> "Graph":
-        return original(manager, num_reqs, tokens, *rest, **named)
+        return original(manager, num_reqs, tokens, uniform_token_count, *rest, **named)
 
     if (choice := _choice_for(manager)) is None or choice.graphs is None:
         return stocks(num_tokens)
-    return choice.graphs.dispatch(stocks, num_reqs, num_tokens)
+    return choice.graphs.dispatch(stocks, num_reqs, num_tokens, uniform_token_count is not None)

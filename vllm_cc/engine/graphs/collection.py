@@ -74,13 +74,11 @@ class MixedGraphs:
         most = self._attention.most_tokens or max([0, *own, *wider])
         whole = [size for size in (*own, *wider) if size <= most]
         pieces = [*(n for n in own if n > most), *wide.thinned([n for n in wider if n > most])]
-        keeps_pieces = own and (self._for_media == CUDAGraphMode.PIECEWISE or self._attention.gdn)
-        if (wide.reaches_far(config) and wider) or (keeps_pieces and self._in_lockstep):
+        if wide.reaches_far(config) and wider:
             whole = wide.thinned(whole)
-        if keeps_pieces:
-            # In lockstep, pieces stand in for a whole graph only if they have its size.
-            kept = {n for n in whole if n <= own[-1]} if self._in_lockstep else _few_of(own)
-            pieces = sorted({*pieces, *kept})
+        needs_pieces = self._for_media == CUDAGraphMode.PIECEWISE or self._attention.gdn
+        if own and needs_pieces and not self._in_lockstep:
+            pieces = sorted({*pieces, *_few_of(own)})
         return whole, pieces
 
     @contextmanager
@@ -167,21 +165,24 @@ class MixedGraphs:
         finally:
             self._fewest_tokens = 0
 
-    def dispatch(self, stocks: Callable[[int], "Graph"], requests: int, tokens: int) -> "Graph":
+    def dispatch(
+        self, stocks: Callable[[int], "Graph"], requests: int, tokens: int, is_uniform: bool
+    ) -> "Graph":
         """`stocks` gives vLLM's own choice for this batch, had it that many tokens."""
-        if (fullest := self._fullest_graph()) == CUDAGraphMode.NONE:
+        found, fullest = stocks(tokens), self._fullest_graph()
+        if fullest == CUDAGraphMode.NONE or (
+            self._in_lockstep and not self._keeps_step(found, requests, tokens, is_uniform)
+        ):
             return dataclasses.replace(stocks(NO_GRAPH), num_tokens=tokens)
-        found = stocks(tokens)
         if found.uniform_token_count is not None:
             return found
         padded, loras = max(tokens, self._fewest_tokens), found.num_active_loras
-        may_be_whole = fullest == CUDAGraphMode.FULL
         if self._in_lockstep:
-            if graph := self._whole_for_any_engine(padded, loras):
-                return self._at_size_of(
-                    graph, stocks, may_be_whole and self._holds(graph, requests)
-                )
-        elif may_be_whole and (graph := self._whole_for(requests, padded, loras)):
+            graph = self._given = self._whole_for_every_engine(tokens, loras)
+        else:
+            may_be_whole = fullest == CUDAGraphMode.FULL
+            graph = self._whole_for(requests, padded, loras) if may_be_whole else None
+        if graph is not None:
             return graph
         if padded > tokens and (found := stocks(padded)).cg_mode == CUDAGraphMode.NONE:
             return dataclasses.replace(found, num_tokens=tokens)
@@ -205,26 +206,25 @@ class MixedGraphs:
                 return graph
         return None
 
-    def _whole_for_any_engine(self, tokens: int, loras: int) -> "Graph | None":
+    def _whole_for_every_engine(self, tokens: int, loras: int) -> "Graph | None":
         """Its size follows from the tokens alone. GDN keeps a graph's last token spare."""
-        least = tokens + bool(self._attention.gdn)
+        least = max(tokens + bool(self._attention.gdn), self._fewest_tokens)
         larger = self.whole[bisect_left(self.whole, least, key=lambda graph: graph.num_tokens) :]
         graph = next((graph for graph in larger if graph.num_active_loras == loras), None)
         return graph if graph in self.manager.graphs else None
 
-    def _holds(self, graph: "Graph", requests: int) -> bool:
-        assert self._plans is not None
+    def _keeps_step(self, stocks: "Graph", requests: int, tokens: int, is_uniform: bool) -> bool:
+        """Whether this batch can take whichever graph the fullest engine's batch calls for."""
+        has_drafts = self._hooks.vllm_config.speculative_config is not None
+        if is_uniform and stocks.uniform_token_count is None and has_drafts:
+            return False  # A draft model asserts that padding leaves an idle batch as uniform.
+        graph = self._whole_for_every_engine(tokens, stocks.num_active_loras)
+        if graph is None or self._plans is None:
+            return True
+        # What fits this graph fits every larger one.
         rows = NO_ROWS if self._batch is None else self._plans.rows(self._batch)
-        return graph.num_reqs >= requests and self._plans.hold(graph, rows)
-
-    def _at_size_of(self, graph: "Graph", stocks: Callable[[int], "Graph"], fits: bool) -> "Graph":
-        """A step that does not fit the graph is padded as far, in pieces or with no graph."""
-        self._given = graph if fits else None
-        if fits:
-            return graph
-        if (pieces := stocks(graph.num_tokens)).num_tokens == graph.num_tokens:
-            return pieces
-        return dataclasses.replace(stocks(NO_GRAPH), num_tokens=graph.num_tokens)
+        has_rows = graph.num_reqs >= requests and self._plans.hold(graph, rows)
+        return has_rows and self._fullest_graph() == CUDAGraphMode.FULL
 
 
 def _few_of(sizes: list[int]) -> set[int]:

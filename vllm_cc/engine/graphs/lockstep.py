@@ -1,8 +1,9 @@
 """Data-parallel engines that share their experts, and so take every step together.
 
-vLLM tells each engine the most tokens that any of them has, and each then chooses its own graph.
-They exchange tensors of that graph's size, so all must choose the same size. An engine with no
-work runs a dummy batch of that size.
+vLLM asks each engine for a graph twice: for its own batch, and then for the most tokens that any
+has. NCCL needs all to replay the same capture. So the second answer must follow from the tokens
+alone, and an engine that could not follow first answers "no graph", which vLLM then applies to all.
+An engine with no work replays the graph on a dummy batch.
 """
 
 from collections.abc import Iterator

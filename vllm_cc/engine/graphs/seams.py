@@ -30,7 +30,7 @@ DISPATCH = Seam(
     "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.dispatch",
     "give a step the smallest of our graphs that holds it, and record only whole graphs on a tape",
     CHOOSE_GRAPHS.retired_by,
-    "self num_reqs num_tokens",
+    "self num_reqs num_tokens uniform_token_count",
 )
 GATHER_BATCH = Seam(
     _RUNNER + "gather_batch_req_state",
