@@ -1,5 +1,7 @@
 """From a command line, a file or a variable to vLLM's config."""
 
+import sys
+
 import pytest
 
 from tests.conftest import has_gpu
@@ -224,3 +226,15 @@ def test_an_explicit_scheduling_flag_wins(config_for):
 def test_the_preview_refuses_what_it_cannot_run(config_for, flags, what):
     with pytest.raises(CcError, match=f"CPU preview .* can't run {what}"):
         config_for(*flags)
+
+
+def test_a_refused_command_shows_its_reason_and_other_errors_their_traceback(monkeypatch, capsys):
+    from vllm_cc.engine.startup.refusals import show_without_traceback
+
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    show_without_traceback.__wrapped__()
+    for kind in (CcError, KeyError):
+        with pytest.raises(kind) as raised:
+            raise kind("the cause")
+        sys.excepthook(kind, raised.value, raised.tb)
+    assert capsys.readouterr().err.startswith("vllm-cc: error: the cause\nTraceback")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from vllm_cc.engine.attest import options as attestation
 from vllm_cc.engine.bundle import options as bundle
+from vllm_cc.engine.startup import refusals
 from vllm_cc.errors import CcError
 from vllm_cc.moved import names_from
 from vllm_cc.policy import settings
@@ -29,6 +30,7 @@ def add_flags(
     original: Callable[..., argparse.ArgumentParser], parser: argparse.ArgumentParser
 ) -> argparse.ArgumentParser:
     parser = original(parser)
+    refusals.show_without_traceback()
     group = parser.add_argument_group("CCAware", "Serving under NVIDIA confidential computing.")
     group.add_argument(
         "--cc-aware",
