@@ -22,7 +22,7 @@ native:
 
 serve: .venv/installed
 	@if ! nvidia-smi -L >/dev/null 2>&1 && ! ls /dev/nvidia[0-9]* >/dev/null 2>&1; then \
-	  echo "No NVIDIA GPU here: serving on the CPU preview (VLLM_CC_CPU=1), which is slow."; \
+	  echo "No NVIDIA GPU here: serving on the CPU preview (VLLM_CC_CPU=1), which is slow. vLLM will warn of missing kernels."; \
 	  export VLLM_CC_CPU=1 VLLM_CC_MODE=$${VLLM_CC_MODE:-on}; \
 	fi; \
 	VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 \

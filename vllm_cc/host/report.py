@@ -189,7 +189,8 @@ def _software_rows(software: Software) -> Iterator[tuple[str, str]]:
 
 def _verdict(report: Report) -> str:
     if not report.can_serve:
-        return "Serving can't work here until the errors above are mended."
+        what = "This host fails --strict" if report.strict else "Serving can't work here"
+        return f"{what} until the errors above are mended."
     effect = "applies its plan" if report.machine.cc.serialized else "changes nothing"
     verdict = f"Nothing here stops serving. --cc-aware {effect} on this host."
     if report.strict:

@@ -11,10 +11,10 @@ from vllm_cc.policy.plan import Decision, format_table
 
 _ARMS = ("stock", "cc_aware")
 _ANSWERS = {
-    "replies": ("replies compared with stock's first", ",.0f"),
+    "replies": ("replies set against stock's first pass", ",.0f"),
     "forked_replies": ("  with other tokens", ",.0f"),
-    "median_gap": ("  median gap", ".2g"),
-    "largest_gap": ("  largest gap", ".2g"),
+    "median_gap": ("  median gap in logprobs", ".2g"),
+    "largest_gap": ("  largest gap in logprobs", ".2g"),
 }
 _SPEED = {
     "tokens_per_s": ("tokens/s", ",.1f"),
@@ -34,7 +34,9 @@ def show(report: dict[str, Any]) -> None:
     if rows := [
         Decision(r["setting"], r["value"], r["reason"]) for r in report.get("decisions", ())
     ]:
-        console.print(format_table(rows) + "\n", soft_wrap=True)
+        console.print(
+            f"The plan, as `vllm-cc plan` foresees it:\n{format_table(rows)}\n", soft_wrap=True
+        )
     if report["answers"]:
         table = Table("", "stock", "--cc-aware", box=None, pad_edge=False)
         for row in _rows(report):

@@ -153,8 +153,9 @@ class Verification:
 def _unchecked(questions: list[Question], answered: dict[str, int]) -> list[str]:
     asked = Counter(question.kind for question in questions)
     refused = asked - Counter(answered)
+    notes = []
+    if TOOL_CALL in refused and TOOL_CALL not in answered:
+        del refused[TOOL_CALL]
+        notes.append("Tool calls are checked only with --enable-auto-tool-choice and their parser.")
     kinds = [k if n == asked[k] else f"{k} ({n} of {asked[k]})" for k, n in sorted(refused.items())]
-    notes = [f"Stock refused, so unchecked: {', '.join(kinds)}."] if kinds else []
-    if TOOL_CALL in refused:
-        notes.append("Tool calls need --enable-auto-tool-choice and a --tool-call-parser.")
-    return notes
+    return [f"Stock refused, so unchecked: {', '.join(kinds)}.", *notes] if kinds else notes

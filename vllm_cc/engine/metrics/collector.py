@@ -78,7 +78,9 @@ class _Collector:
     def collect(self) -> Iterator[Metric]:
         reports = {(str(r["engine"]), str(r["rank"])): r for r in self._reports}
         described = ["mode", "switches", "upload_route", "version"]
-        info = GaugeMetricFamily("vllm_cc:info", "The plan in force.", labels=_WORKER + described)
+        info = GaugeMetricFamily(
+            "vllm_cc:info", "The GPU's CC mode, and the plan.", labels=_WORKER + described
+        )
         for worker, report in reports.items():
             info.add_metric([*worker, *(report[label] for label in described)], 1)
         yield info

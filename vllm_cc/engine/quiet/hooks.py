@@ -113,6 +113,7 @@ def _wrap_records() -> None:
 def _serve(
     original: Callable[..., object], app: "FastAPI", *args: object, **named: object
 ) -> object:
+    logger.info("From here on, whatever might come from a client is logged as <withheld>.")
     quiet_this_process([route for route in app.routes if isinstance(route, records.Route)])
     return original(app, *args, **named)
 
