@@ -49,7 +49,7 @@ class Child:
     def last_words(self, lines: int = 12) -> str:
         """Its error lines if there are any, since a server's last lines only point at them."""
         output = self.output().splitlines()
-        errors = [line for line in output if re.search("[Ee]rror: ", line)]
+        errors = [line for line in output if re.search("[Ee]rror: |Error$", line)]
         errors = [line for line in errors if " WARNING " not in line]
         return "\n".join(line[:400] for line in (errors or output)[-lines:])
 
