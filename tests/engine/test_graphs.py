@@ -277,7 +277,8 @@ def test_engines_in_lockstep_all_replay_the_same_capture_or_none(engine, monkeyp
     made.runner.capture_model()
 
     def batch():
-        prompts = [round(3000 ** rng.random()) for _ in range(rng.choice([0, 1, 2]))]
+        # One prompt may outgrow the widest graph, of 4,096 tokens.
+        prompts = [round(longest ** rng.random()) for longest in (6000, 1000)[: rng.randrange(3)]]
         decodes = rng.choice([not prompts, 5, settings.get("rows", 256) - 25])
         return rng.choice([None, (prompts, int(decodes)), (prompts, int(decodes))])
 
