@@ -89,13 +89,16 @@ class Batch:
 
     def fill(self, slot: torch.Tensor) -> list[Run]:
         runs: list[Run] = []
+        last_storage = None
         for offset, source, landing in self.pieces:
             _stage(slot[offset : offset + landing.nbytes], source, landing.dtype)
-            run = Run(offset, landing.data_ptr(), landing.nbytes)
-            if runs and _is_continued_by(runs[-1], run):
+            run, storage = Run(offset, landing.data_ptr(), landing.nbytes), Span.of(landing).storage
+            # Two allocations can be neighbours, and the driver refuses a copy that spans them.
+            if storage == last_storage and _is_continued_by(runs[-1], run):
                 runs[-1] = runs[-1]._replace(size=runs[-1].size + run.size)
             else:
                 runs.append(run)
+            last_storage = storage
         return runs
 
     def forget_sources(self) -> None:
