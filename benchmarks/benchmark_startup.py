@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import importlib.util
 import os
 import shutil
 import sys
@@ -16,10 +17,12 @@ from benchmarks.running import exit_code
 from benchmarks.startup import summary, waves
 from benchmarks.startup.record import Record
 from benchmarks.startup.starts import FLAGS, Starts
+from vllm_cc.errors import CcError
 from vllm_cc.harness.machine import describe_device, on_cpu_preview
 from vllm_cc.policy.profile import load_profile
 
 _PARTS = (summary.WARM, *summary.STARTS)
+_SLOW_IMPORTS = ("torch", "transformers", "vllm")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -58,8 +61,17 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def require_bytecode(package: str) -> None:
+    """Without it every process imports slowly, and stock starts more of them in turn than we do."""
+    spec = importlib.util.find_spec(package)
+    if spec and spec.cached and not Path(spec.cached).exists():
+        raise CcError(f"{package} has no bytecode, which would flatter us. Run compileall on it")
+
+
 def run(args: argparse.Namespace) -> bool:
     profile = None if on_cpu_preview() else load_profile(args.profile)
+    for package in _SLOW_IMPORTS if profile else ():
+        require_bytecode(package)
     shapes, together = list(dict.fromkeys(args.shape)), args.side_by_side is not None
     cores = waves.share_cores(sorted(os.sched_getaffinity(0)), len(shapes), args.side_by_side or 0)
     conditions = {

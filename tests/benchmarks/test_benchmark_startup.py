@@ -1,3 +1,4 @@
+import compileall
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.benchmark_startup import require_bytecode
 from benchmarks.startup import summary, waves
 from benchmarks.startup.log_phases import phases_in
 from benchmarks.startup.record import Record
@@ -39,6 +41,15 @@ def test_each_headline_is_the_worse_shapes():
     }
     del shapes["8b"]["stock-warm"]
     assert len(summary.headline(shapes)) == 4 and "120.0" in summary.table(shapes)
+
+
+def test_a_host_without_bytecode_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "slow_to_import.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(CcError, match="slow_to_import has no bytecode"):
+        require_bytecode("slow_to_import")
+    compileall.compile_dir(tmp_path, quiet=2)
+    require_bytecode("slow_to_import")
 
 
 def test_another_machines_start_counts_for_tokens_and_not_for_speed():
