@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -8,10 +9,15 @@ import pytest
 
 from benchmarks.identity.check import Replay
 from benchmarks.identity.script import SCENARIOS
+from vllm_cc.engine.bundle import caches
+from vllm_cc.engine.bundle.archive import write_bundle
+from vllm_cc.engine.bundle.facts import FACTS_FILE
+from vllm_cc.engine.bundle.folder import Folder
+from vllm_cc.engine.bundle.options import WARMING_VARIABLE
 from vllm_cc.harness.arms import Arm
 
 REQUESTS_ON_GPU, REQUESTS_ON_CPU = 600, 24
-ONE_BY_ONE = "gold-one-by-one"
+ONE_BY_ONE, BUNDLED = "gold-one-by-one", "bundled"
 
 
 class Replays:
@@ -47,11 +53,30 @@ class Replays:
             arm, options = "gold", {"more_flags": ("--max-num-seqs", "1")}
         elif arm == "gold-again":
             arm = "gold"
+        elif arm == BUNDLED:
+            return from_bundle(scenario, model, requests, stem)
         elif arm == "patched":
             arm, options = "stock@none", patched_vllm(self._folder / "patched")
         return Replay(Arm.parse(arm), scenario, model, requests, stem, on_cpu, **options).result(
             500
         )
+
+
+def from_bundle(scenario, model, requests, stem):
+    """Warmed with no emulation, and served under it."""
+    folder, bundle = Folder(), Path(f"{stem}.bundle")
+    warming = caches.variables(folder.path) | {WARMING_VARIABLE: str(folder.path)}
+    try:
+        warm = Replay(Arm("cc-aware"), scenario, model, 4, f"{stem}-warm", False, variables=warming)
+        warm.result(500)
+        files = [file for cache in caches.CACHES for file in caches.files_of(cache, folder.path)]
+        made_for = json.loads((folder.path / FACTS_FILE).read_bytes())
+        write_bundle(bundle, folder.path, files, made_for)
+    finally:
+        folder.remove()
+    arm, flags = Arm("cc-aware", "h200"), ("--cc-cache", str(bundle))
+    replay = Replay(arm, scenario, model, requests, stem, False, more_flags=flags)
+    return replay.result(500) | {"log": replay.output()}
 
 
 def patched_vllm(folder):

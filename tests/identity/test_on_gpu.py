@@ -4,6 +4,7 @@ Emulation makes copies block, which hides races, so the scenarios run with and w
 `@none` only counts.
 """
 
+import re
 from statistics import mean
 
 import pytest
@@ -129,6 +130,14 @@ def test_whole_steps_work_with_the_cache_that_vllm_sizes_and_leave_it_room(on_gp
     assert differences(expected, actual) == []
     assert actual["counts"]["replayed_steps"] >= 20
     assert actual["kv_blocks"] >= 0.97 * expected["kv_blocks"]
+
+
+@runs("wide bundled", "hybrid-moe bundled", "wide-hybrid bundled", "mla-moe bundled")
+def test_graphs_that_a_bundle_spared_their_warm_up_keep_stocks_answers(on_gpu, scenario, arm):
+    actual = on_gpu(scenario, arm)
+    assert differences(on_gpu(scenario, "gold"), actual) == []
+    [spared] = re.findall(r"The bundle spared (\d+) of", actual["log"])
+    assert int(spared) > 0 and actual["plan"]["fallbacks"] == []
 
 
 @runs("steady cc-aware:stale_rows")

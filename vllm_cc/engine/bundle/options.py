@@ -12,6 +12,8 @@ from vllm_cc.policy.settings import VARIABLES, as_text, parse_digest
 WORKER_KEY = "vllm_cc_bundle"
 # `vllm-cc warm` sets this to the folder that its server is to fill.
 WARMING_VARIABLE = "VLLM_CC_WARMING"
+# Set to 1, it keeps the run before every CUDA graph's capture.
+WARM_UPS_VARIABLE = "VLLM_CC_ALL_WARM_UPS"
 
 
 class Options(NamedTuple):

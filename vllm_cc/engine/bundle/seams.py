@@ -1,5 +1,6 @@
 """Where a bundle attaches to vLLM and FlashInfer."""
 
+from vllm_cc.engine.graphs.seams import CAPTURE_ALL
 from vllm_cc.engine.seam import Feature, Seam
 
 FINISH_START = Seam(
@@ -44,4 +45,14 @@ INSPECT_APART = Seam(
 )
 QUICK_FACTS = Feature("reading a model's facts in place", (INSPECT_APART,), "warming takes longer")
 
-FEATURES = (IN_WORKER, DUMMY_WEIGHTS, TUNING, QUICK_FACTS)
+WARM_UP = Seam(
+    "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager._warmup_for_capture",
+    "leave out the run before a capture, where it does nothing lasting",
+    "CUDA graphs that can be saved",
+    "self forward_fn",
+)
+FEWER_WARM_UPS = Feature(
+    "a bundle's notes on graphs", (FINISH_START, CAPTURE_ALL, WARM_UP), "capture takes longer"
+)
+
+FEATURES = (IN_WORKER, DUMMY_WEIGHTS, TUNING, QUICK_FACTS, FEWER_WARM_UPS)

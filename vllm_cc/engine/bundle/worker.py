@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm_cc.engine.bundle import caches, dummy_weights, facts, frontend, seams
+from vllm_cc.engine.bundle import caches, dummy_weights, facts, frontend, options, seams, warm_ups
 from vllm_cc.engine.startup import cache_key
 from vllm_cc.engine.startup import seams as startup
+from vllm_cc.policy.settings import parse_bool, read_variable
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("vllm.cc")
 
 _KEY_FILE = f"{caches.COMPILED_MODEL.folders[0]}/key.json"
+_WARM_UPS_FILE = f"{caches.COMPILED_MODEL.folders[0]}/warm_ups.json"
 
 
 @contextmanager
@@ -33,7 +35,10 @@ def starting(wrapper: "WorkerWrapperBase", note: dict[str, str]) -> Iterator[Non
     worker, is_warming = wrapper.worker, "digest" not in note
     speaks = wrapper.global_rank == 0 and not vllm_config.parallel_config.data_parallel_index
     if speaks and startup.CACHE_KEY.check():
-        (_save_key if is_warming else _compare_key)(folder / _KEY_FILE, vllm_config)
+        if is_warming:
+            _save_key(folder / _KEY_FILE, vllm_config)
+        if is_warming or _has_same_key(folder / _KEY_FILE, vllm_config):
+            _cut_warm_ups(worker, folder, is_warming)
     if seams.DUMMY_WEIGHTS.check():
         _after_loading(worker, dummy_weights.save if is_warming else dummy_weights.compare, folder)
     if is_warming or not seams.IN_WORKER.check():
@@ -73,13 +78,29 @@ def _save_key(file: Path, vllm_config: "VllmConfig") -> None:
     file.write_text(json.dumps(key_of(vllm_config)))
 
 
-def _compare_key(file: Path, vllm_config: "VllmConfig") -> None:
+def _has_same_key(file: Path, vllm_config: "VllmConfig") -> bool:
     if not file.exists():
-        return
+        return False
     theirs, ours = json.loads(file.read_bytes()), key_of(vllm_config)
     if differing := facts.differing(theirs, ours):
         message = "The bundle was made with other settings, so its compiled model is unused: %s."
         logger.warning(message, ", ".join(differing))
+    return not differing
+
+
+def _cut_warm_ups(worker: "Worker", folder: Path, is_warming: bool) -> None:
+    file, config = folder / _WARM_UPS_FILE, worker.vllm_config
+    keeps_all = read_variable(os.environ, options.WARM_UPS_VARIABLE, parse_bool)
+    # A warm-up holds collectives, so ranks that disagreed on one would hang.
+    is_alone = config.parallel_config.world_size_across_dp == 1
+    is_wanted = is_warming or (file.exists() and not keeps_all)
+    if not (is_wanted and is_alone and config.device_config.device_type == "cuda"):
+        return
+    if seams.FEWER_WARM_UPS.check():
+        from vllm_cc.engine.bundle import capturing
+
+        kind = warm_ups.Noting if is_warming else warm_ups.Sparing
+        capturing.install(worker, kind(file, capturing.CudaGauge(folder)))
 
 
 def _after_loading(worker: "Worker", then: Callable[["Worker", Path], None], folder: Path) -> None:

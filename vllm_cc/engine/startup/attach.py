@@ -12,7 +12,7 @@ from vllm_cc.bridge.pool.threads import set_up_torch_threads
 from vllm_cc.engine import attest
 from vllm_cc.engine.bundle import hooks as bundle
 from vllm_cc.engine.bundle.head_start import SWITCH_VARIABLE
-from vllm_cc.engine.bundle.options import WARMING_VARIABLE
+from vllm_cc.engine.bundle.options import WARM_UPS_VARIABLE, WARMING_VARIABLE
 from vllm_cc.engine.offload import repairs as offload_repairs
 from vllm_cc.engine.offload import stock_timing
 from vllm_cc.engine.quiet import hooks as quiet
@@ -51,7 +51,8 @@ def install() -> None:
     attest.install(flags.CONFIG_KEY)
     # vLLM objects to a VLLM_ variable that it does not know. Only those in use are declared,
     # because each known one becomes part of the compile cache's key.
-    for name in (*VARIABLES.values(), CPU_PREVIEW_VARIABLE, WARMING_VARIABLE, SWITCH_VARIABLE):
+    of_bundles = WARMING_VARIABLE, SWITCH_VARIABLE, WARM_UPS_VARIABLE
+    for name in (*VARIABLES.values(), CPU_PREVIEW_VARIABLE, *of_bundles):
         if name in os.environ:
             envs.environment_variables[name] = functools.partial(os.getenv, name)
 

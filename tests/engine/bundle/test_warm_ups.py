@@ -1,0 +1,91 @@
+"""A graph that is spared its warm-up never holds work that belongs to a first use."""
+
+import functools
+import random
+
+import pytest
+
+from vllm_cc.engine.bundle.warm_ups import Graph, Noting, Sparing
+from vllm_cc.errors import CcError
+
+SIZES = list(range(12, 0, -1))
+
+
+class Engine:
+    """At first use, some of its sizes make a table, fill one in place, or compile a kernel."""
+
+    def __init__(self, first_use, kernels=10):
+        self.pending, self.kernels = dict(first_use), kernels
+        self.allocated = self.launched = self.compiled = 0
+        self.warmed, self.captured_first_use = [], []
+
+    def allocations(self):
+        return self.allocated
+
+    def nodes(self):
+        return self.launched
+
+    def compiles(self, run):
+        before = self.compiled
+        run()
+        return self.compiled > before
+
+    def forward(self, size, is_captured):
+        work = self.pending.pop(size, None)
+        if not is_captured:
+            self.warmed.append(size)
+        elif work == "wait":
+            raise RuntimeError("operation not permitted when stream is capturing")
+        elif work:
+            self.captured_first_use.append(size)
+        self.allocated += 3 + (work == "table")
+        self.launched = self.kernels + (work == "fill")
+        self.compiled += work == "compile"
+
+    def start(self, kind, file, sizes=SIZES):
+        warm_ups = kind(file, self)
+        for size in sizes:
+            graph, run = Graph(str(size), size > 6), functools.partial(self.forward, size, False)
+            warm_ups.warm_up(graph, run, run)
+            warm_ups.capture(graph, functools.partial(self.forward, size, True))
+        warm_ups.finish()
+        return self
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "notes" / "warm_ups.json"
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_only_the_first_of_a_kind_and_those_with_lasting_work_are_warmed(file, seed):
+    draw = random.Random(seed)
+    first_use = {size: draw.choice(["table", "compile"]) for size in draw.sample(SIZES, seed)}
+    Engine(first_use).start(Noting, file)
+    served = Engine(first_use).start(Sparing, file)
+    assert served.warmed == [size for size in SIZES if size in {12, 6, *first_use}]
+    assert served.captured_first_use == []
+
+
+def test_a_host_that_captures_other_kernels_warms_every_graph(file):
+    Engine({}).start(Noting, file)
+    assert Engine({9: "table"}, kernels=11).start(Sparing, file).warmed == SIZES
+
+
+def test_from_a_graph_that_the_bundle_did_not_see_on_every_graph_is_warmed(file):
+    Engine({}).start(Noting, file)
+    assert Engine({}).start(Sparing, file, [12, 11, 9, 8, 7]).warmed == [12, 9, 8, 7]
+    assert Engine({}).start(Sparing, file, [*SIZES, 12]).warmed == [12, 6, 12]
+
+
+@pytest.mark.parametrize(("warmed", "served"), [({}, {9: "table"}), ({9: "fill"}, {9: "fill"})])
+def test_first_use_that_gets_into_a_graph_ends_the_start(file, warmed, served):
+    Engine(warmed).start(Noting, file)
+    with pytest.raises(CcError, match=r"has changed\. Set VLLM_CC_ALL_WARM_UPS=1"):
+        Engine(served).start(Sparing, file)
+
+
+def test_a_capture_that_fails_unwarmed_names_the_remedy(file):
+    Engine({}).start(Noting, file)
+    with pytest.raises(RuntimeError, match="VLLM_CC_ALL_WARM_UPS=1"):
+        Engine({9: "wait"}).start(Sparing, file)
