@@ -2,6 +2,8 @@
 
 import functools
 import random
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -46,7 +48,7 @@ class Engine:
         warm_ups = kind(file, self)
         for size in sizes:
             graph, run = Graph(str(size), size > 6), functools.partial(self.forward, size, False)
-            warm_ups.warm_up(graph, run, run)
+            warm_ups.warm_up(graph, run, lambda run=run: run)
             warm_ups.capture(graph, functools.partial(self.forward, size, True))
         warm_ups.finish()
         return self
@@ -89,3 +91,39 @@ def test_a_capture_that_fails_unwarmed_names_the_remedy(file):
     Engine({}).start(Noting, file)
     with pytest.raises(RuntimeError, match="VLLM_CC_ALL_WARM_UPS=1"):
         Engine({9: "wait"}).start(Sparing, file)
+
+
+def test_in_vllms_own_loop_preparing_inputs_does_not_count_as_first_use(
+    file, monkeypatch, vllm_loaded
+):
+    from vllm.config import CUDAGraphMode
+    from vllm.v1.worker.gpu import cudagraph_utils as stock
+
+    from vllm_cc.engine.bundle import capturing
+
+    for name in ("graph_capture", "capture_pool", "torch", "get_offloader", "current_stream"):
+        monkeypatch.setattr(stock, name, MagicMock())
+    monkeypatch.setattr(stock, "is_global_first_rank", lambda: False)
+    modes = {CUDAGraphMode.PIECEWISE: [14, 13], CUDAGraphMode.FULL: SIZES}
+
+    def start(kind):
+        engine, manager = Engine({9: "table"}), object.__new__(stock.CudaGraphManager)
+        unset = "device ubatch_runner pool vllm_config use_breakable_cg _capture_mem_samples"
+        vars(manager).update(dict.fromkeys(unset.split()), _max_full_descs_to_capture=None)
+        manager.graphs, manager._capture_descs = {}, {}
+        for mode, sizes in modes.items():
+            batches = [stock.BatchExecutionDescriptor(mode, size, 1) for size in sizes]
+            manager._capture_descs[mode] = batches
+
+        def prepare(batch):
+            engine.allocated += 2
+            return lambda mode: engine.forward(batch.num_tokens, mode != CUDAGraphMode.NONE)
+
+        worker = SimpleNamespace(compile_or_warm_up_model=lambda: manager.capture(prepare))
+        capturing.install(worker, kind(file, engine))
+        worker.compile_or_warm_up_model()
+        assert len(manager.graphs) == len(SIZES)
+        return engine
+
+    start(Noting)
+    assert start(Sparing).warmed == [14, 13, 12, 9]

@@ -103,6 +103,6 @@ def _warm_up(original: Callable[..., None], manager: "CudaGraphManager", forward
         return original(manager, forward)
     forward.warm_ups.warm_up(
         forward.graph,
-        lambda: original(manager, forward),
-        lambda: original(manager, forward.prepare_anew()),
+        functools.partial(original, manager, forward),
+        lambda: functools.partial(original, manager, forward.prepare_anew()),
     )

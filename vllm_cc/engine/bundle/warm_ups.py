@@ -43,8 +43,8 @@ class Gauge(Protocol):
 
 
 class WarmUps(Protocol):
-    def warm_up(self, graph: Graph, run: Run, again: Run) -> None:
-        """`again` prepares the inputs anew, as the capture will."""
+    def warm_up(self, graph: Graph, run: Run, prepare: Callable[[], Run]) -> None:
+        """`prepare` gives the same run with fresh inputs, such as the capture will have."""
 
     def capture(self, graph: Graph, run: Run) -> None: ...
 
@@ -58,12 +58,13 @@ class Noting:
         self._kinds: set[Hashable] = set()
         self._needs_warm_up = True
 
-    def warm_up(self, graph: Graph, run: Run, again: Run) -> None:
+    def warm_up(self, graph: Graph, run: Run, prepare: Callable[[], Run]) -> None:
         counts: list[int] = []
         compiles = self._gauge.compiles(lambda: counts.append(_allocations(self._gauge, run)))
+        counts.append(_allocations(self._gauge, prepare()))
         # The first of a kind shows whether the serving host captures what this one does.
         is_first = graph.kind not in self._kinds
-        self._needs_warm_up = is_first or compiles or counts != [_allocations(self._gauge, again)]
+        self._needs_warm_up = is_first or compiles or counts[0] != counts[1]
         self._kinds.add(graph.kind)
 
     def capture(self, graph: Graph, run: Run) -> None:
@@ -84,7 +85,7 @@ class Sparing:
         self._captured = self._spared = 0
         self._is_unwarmed = False
 
-    def warm_up(self, graph: Graph, run: Run, again: Run) -> None:
+    def warm_up(self, graph: Graph, run: Run, prepare: Callable[[], Run]) -> None:
         note = self._note()
         self._is_unwarmed = note is not None and note.graph == graph.name and not note.needs_warm_up
         if not self._is_unwarmed:
