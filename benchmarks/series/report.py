@@ -4,6 +4,7 @@ from typing import Any
 
 from benchmarks.serving import report
 from benchmarks.tables import grid
+from patches.tool.measured import side_by_side
 from vllm_cc.bench.summary import Run
 
 _COLUMNS = (
@@ -14,6 +15,7 @@ _COLUMNS = (
     "downloads_per_step",
     "launches_per_step",
 )
+_RANGED = ("vs_stock", "p99_ttft_ms")
 
 
 def table(results: dict[str, Any]) -> str:
@@ -25,7 +27,7 @@ def table(results: dict[str, Any]) -> str:
 
 
 def speed_table(run: Run) -> str:
-    return report.markdown(run, _COLUMNS)
+    return "\n\n".join(report.markdown(group, _COLUMNS, _RANGED) for group in side_by_side(run))
 
 
 def tokens_table(tokens: dict[str, Any]) -> str:

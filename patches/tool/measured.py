@@ -7,7 +7,7 @@ from typing import Any
 
 from patches.tool.series import FOLDER, Patch
 from vllm_cc.bench.record import read_runs
-from vllm_cc.bench.summary import AGAIN, Run, key_of, title_of, with_stock
+from vllm_cc.bench.summary import AGAIN, Run, key_of, summarize, title_of, with_stock
 from vllm_cc.harness.tables import grid, with_range
 
 RESULTS = FOLDER.parent / "benchmarks" / "results" / "series.json"
@@ -28,10 +28,23 @@ def digest(patches: Iterable[Patch]) -> str:
     return hashlib.sha256(ascii(changes).encode()).hexdigest()[:12]
 
 
+def side_by_side(run: Run) -> list[Run]:
+    """Its rounds, by the arms that they had. Others may be from a faster or slower machine."""
+    groups: dict[frozenset[str], list[Any]] = {}
+    for each in run["rounds"]:
+        groups.setdefault(frozenset(each["arms"]), []).append(each)
+    return [
+        run | {"rounds": rounds, "summary": summarize(rounds, set(run["failures"]))}
+        for arms, rounds in groups.items()
+        if len(groups) == 1 or len({arm.removesuffix(AGAIN) for arm in arms}) > 1
+    ]
+
+
 def speed_of(patch: Patch, results: Path) -> str:
     """Markdown. Figures for an earlier form of the patch do not count."""
     runs = read_runs(results)["runs"].values() if results.exists() else []
-    found = [part for run in runs for part in _comparisons(run, digest([patch]))]
+    groups = [group for run in runs for group in side_by_side(run)]
+    found = [part for group in groups for part in _comparisons(group, digest([patch]))]
     return "\n\n".join(found) or "Its effect on speed is unmeasured."
 
 

@@ -104,7 +104,7 @@ def test_parts_add_up_and_no_round_counts_twice(tmp_path):
         "differing_replies": 2,
     }
     table = report.table(json.loads(path.read_text()))
-    assert "1.30 (1.20 to 1.70)" in table and "| wide | cc-aware | 2 of 9 |" in table
+    assert "1.50 (1.30 to 1.70)" in table and "| wide | cc-aware | 2 of 9 |" in table
 
     Record(path, True, GPU).save_run("8b-decode", run_of({"series": "changed"}, [101]))
     assert (headline(path)["vs_stock"], headline(path)["patch_6_vs_stock"]) == (1.01, 1.1)
@@ -112,6 +112,17 @@ def test_parts_add_up_and_no_round_counts_twice(tmp_path):
         Record(path, True, {"gpu": "another"}).require_same_gpu("8b-decode")
     Record(path, False, GPU).save_run("8b-decode", run_of({"series": "a"}, [140]))
     assert headline(path) == {"vs_stock": 1.4, "baseline_spread": 0.05}
+
+
+def test_a_patch_is_set_beside_only_the_stock_that_ran_with_it(tmp_path):
+    path, on_a_slow_host = tmp_path / "series.json", run_of({"series": "a"}, [12], [12], [12])
+    for each in on_a_slow_host["rounds"]:
+        each["arms"]["stock@h200"]["tokens_per_s"] = 10
+    Record(path, True, GPU).save_run("8b-decode", on_a_slow_host)
+    Record(path, True, GPU).save_run("8b-decode", run_of({"p": digest(FAST[:1])}, [120]))
+    assert "| 100 | 120 " in speed_of(FAST[0], path)
+    table = report.table(json.loads(path.read_text()))
+    assert "| stock@h200 | 10 |" in table and "| stock@h200 | 100 |" in table
 
 
 @pytest.mark.parametrize("content", ["not json", '{"format_version": 1, "runs": {}}'])
