@@ -72,6 +72,7 @@ BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "validation": ("validation", cells.table),
     "loader": ("loader", loader_report.table),
     "startup": ("startup", startup_summary.report),
+    "startup-phases": ("startup", startup_summary.phases_table),
     "kv": ("kv", kv_report.table),
     "emulator": ("emulator", benchmark_emulator.table),
     "soak": ("soak", benchmark_soak.table),

@@ -53,7 +53,8 @@ class Record:
         entry: dict[str, Any] = {}
         when = {"run": self._run, "began_s": round(time.monotonic() - self._began, 1)}
         when["cores"] = len(os.sched_getaffinity(0))
-        print(f"{when['began_s']:.0f} s: {shape} {part}", flush=True)
+        with self._lock:
+            print(f"{when['began_s']:.0f} s: {shape} {part}", flush=True)
         try:
             for found in starts.run(part):
                 with self._lock:

@@ -21,6 +21,13 @@ _WORSE = {
     "time_without_bundle_vs_stock": max,
     "same_tokens": min,
 }
+_TARGETS = {
+    "speedup_vs_stock_cold": ("Times sooner than stock with empty caches", "At least 3"),
+    "speedup_vs_stock_warm": ("Times sooner than stock with warm caches", "At least 1.3"),
+    "compiles_after_ready": ("Kernels compiled while serving", "0"),
+    "time_without_bundle_vs_stock": ("Time without a bundle, over stock's", "At most 1.15"),
+    "same_tokens": ("The same tokens with and without a bundle: 1 is yes", "1"),
+}
 
 # One shape's rounds, by the name of the start.
 Rounds = dict[str, list[dict[str, Any]]]
@@ -78,8 +85,7 @@ def report(results: dict[str, Any]) -> str:
     """For the docs: each run's conditions and table, after the headline."""
     profiles = ", ".join(f"`{name}`" for name in results["profiles"])
     emulation = f"emulated, by {profiles}" if profiles else "no emulation"
-    rows = [(f"`{name}`", f"{value:g}") for name, value in results["headline"].items()]
-    parts = [f"On {results['hardware']['gpu']}; {emulation}.", grid(("Headline", "Measured"), rows)]
+    parts = [f"On {results['hardware']['gpu']}; {emulation}.", _figures_table(results["shapes"])]
     for number, run in enumerate(results["runs"]):
         shapes = {
             shape: {name: [s for s in each if s["run"] == number] for name, each in rounds.items()}
@@ -89,9 +95,32 @@ def report(results: dict[str, Any]) -> str:
     return "\n\n".join(parts)
 
 
+def _figures_table(shapes: dict[str, Rounds]) -> str:
+    found = [figures(rounds) for rounds in shapes.values()]
+    rows = [
+        (title, *(f"{each[name]:.3g}" if name in each else "" for each in found), target)
+        for name, (title, target) in _TARGETS.items()
+    ]
+    return grid(("Figure", *(f"`{shape}`" for shape in shapes), "Target"), rows)
+
+
+def phases_table(results: dict[str, Any]) -> str:
+    """Of the starts from a bundle."""
+    timelines = {s: _all(rounds, BUNDLE, "phases") for s, rounds in results["shapes"].items()}
+    names = dict.fromkeys(name for each in timelines.values() for one in each for name in one)
+    rows = [
+        (f"`{shape}`", *(f"{median(one.get(name, 0) for one in each):.1f}" for name in names))
+        for shape, each in timelines.items()
+        if each
+    ]
+    return grid(("Median seconds", *(f"`{name}`" for name in names)), rows)
+
+
 def _conditions(run: dict[str, Any], shapes: dict[str, Rounds]) -> str:
     cores = {name: n for r in shapes.values() for name in STARTS for n in _all(r, name, "cores")}
     listed = ", ".join(f"{name} {cores[name]}" for name in STARTS if name in cores)
+    if len(counts := set(cores.values())) == 1:
+        listed = str(*counts)
     order = "side by side with a fixed KV cache" if run["side_by_side"] else "one at a time"
     cache = "in" if run["cached"] else "out of"
     origin = " The bundles were made on another machine." * run["bundles_from_elsewhere"]
