@@ -117,10 +117,6 @@ def begin() -> None:
         _begun.append(HeadStart(_ENGINE_MODULE))
 
 
-def has_begun() -> bool:
-    return bool(_begun)
-
-
 def dismiss() -> None:
     """For a server that turns out to spawn no engine from a bundle."""
     for head_start in _begun:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm_cc.engine.bundle import head_start, options, tokenizer_copies
+from vllm_cc.engine.bundle import head_start, options
 from vllm_cc.engine.startup.flags import CONFIG_KEY
 from vllm_cc.policy.settings import read_settings
 
@@ -27,8 +27,6 @@ def create_config(make: Callable[[], "VllmConfig"], args: "EngineArgs") -> "Vllm
     is_one_pair = args._api_process_count == parallel.data_parallel_size == 1
     if not (has_bundle and spawns and is_one_pair) or parallel.data_parallel_backend == "ray":
         head_start.dismiss()
-    elif head_start.has_begun():
-        tokenizer_copies.put_off()
     return vllm_config
 
 

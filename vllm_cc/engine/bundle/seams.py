@@ -55,21 +55,4 @@ FEWER_WARM_UPS = Feature(
     "a bundle's notes on graphs", (FINISH_START, CAPTURE_ALL, WARM_UP), "capture takes longer"
 )
 
-_ENGINE_FIRST = "launching the engine before the renderer is built"
-POOL_TOKENIZER = Seam(
-    "vllm.renderers.base:maybe_make_thread_pool",
-    "begin with no copies of the tokenizer",
-    _ENGINE_FIRST,
-    "tokenizer copies",
-)
-ENGINE_LAUNCHED = Seam(
-    "vllm.v1.engine.core_client:MPClient._start_mm_warmup",
-    "make those copies while the engine starts",
-    _ENGINE_FIRST,
-    "self",
-)
-LATER_TOKENIZERS = Feature(
-    "copying the tokenizer later", (POOL_TOKENIZER, ENGINE_LAUNCHED), "the engine waits for that"
-)
-
-FEATURES = (IN_WORKER, DUMMY_WEIGHTS, TUNING, QUICK_FACTS, FEWER_WARM_UPS, LATER_TOKENIZERS)
+FEATURES = (IN_WORKER, DUMMY_WEIGHTS, TUNING, QUICK_FACTS, FEWER_WARM_UPS)
