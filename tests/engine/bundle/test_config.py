@@ -157,10 +157,10 @@ def test_a_ranks_tuning_is_loaded_although_the_plan_tunes_nothing(make, tmp_path
     monkeypatch.setattr(logger, "warning", warn := mock.Mock())
     worker = SimpleNamespace(vllm_config=make(*ON), model_runner=None)
     warn.reset_mock()
-    load_tuning(worker, tmp_path)
+    assert load_tuning(worker, tmp_path)
     assert list(AutoTuner.get()._file_configs.values()) == [("Runner", 7)] and not warn.called
     file.rename(file.with_name("for other settings.json"))
-    load_tuning(worker, tmp_path)
+    assert not load_tuning(worker, tmp_path)
     assert "untuned kernels" in warn.call_args.args[0]
 
 

@@ -127,3 +127,27 @@ def test_in_vllms_own_loop_preparing_inputs_does_not_count_as_first_use(
 
     start(Noting)
     assert start(Sparing).warmed == [14, 13, 12, 9]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"ranks": 2}, {"capability": 100}, {"cache": None}, {"flashinfer": "2"}, {"keep": "1"}],
+)
+def test_notes_hold_only_where_they_were_taken(tmp_path, monkeypatch, vllm_loaded, change):
+    from vllm_cc.engine.bundle import capturing
+
+    def notes(is_warming, ranks=1, capability=90, cache=1 << 30, flashinfer="1", keep="0"):
+        gpu = SimpleNamespace(is_cuda=lambda: True, is_device_capability=capability.__eq__)
+        monkeypatch.setattr(capturing, "current_platform", gpu)
+        monkeypatch.setattr(capturing, "CudaGauge", lambda folder: Engine({}))
+        monkeypatch.setattr(capturing.facts, "version_of", lambda package: flashinfer)
+        monkeypatch.setenv("VLLM_CC_ALL_WARM_UPS", keep)
+        worker = MagicMock()
+        worker.vllm_config.parallel_config.world_size_across_dp = ranks
+        worker.vllm_config.cache_config.kv_cache_memory_bytes = cache
+        return capturing.notes_for(worker, tmp_path, is_warming)
+
+    noting = notes(True)
+    noting.capture(Graph("1", 1), lambda: None)
+    noting.finish()
+    assert isinstance(notes(False, **change), type(None) if change else Sparing)

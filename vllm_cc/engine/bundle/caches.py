@@ -9,7 +9,7 @@ from vllm_cc.errors import CcError
 
 GPU, MODEL = "GPU", "model"
 PACKAGES = ("vllm", "torch", "triton", "flashinfer-python")
-_VLLM, _TORCH, _TRITON, _FLASHINFER = PACKAGES
+_VLLM, _TORCH, _TRITON, FLASHINFER_PACKAGE = PACKAGES
 
 
 class Cache(NamedTuple):
@@ -23,8 +23,8 @@ COMPILED_MODEL = Cache(
     "torch.compile", ("vllm/torch_compile_cache", "inductor"), (GPU, MODEL, _VLLM, _TORCH, _TRITON)
 )
 TRITON = Cache("Triton", ("triton",), (GPU, _TRITON))
-FLASHINFER = Cache("FlashInfer", ("flashinfer",), (GPU, _FLASHINFER))
-TUNING = Cache("FlashInfer's tuning", ("tuning",), (GPU, MODEL, _FLASHINFER))
+FLASHINFER = Cache("FlashInfer", ("flashinfer",), (GPU, FLASHINFER_PACKAGE))
+TUNING = Cache("FlashInfer's tuning", ("tuning",), (GPU, MODEL, FLASHINFER_PACKAGE))
 # The rest of vLLM's folder stays out. It describes one host, as its test of peer access does.
 CACHES = (
     Cache("model facts", ("vllm/modelinfos",), (_VLLM,)),
@@ -57,7 +57,7 @@ _FOLDER_OF_VARIABLE = {
 # The first lists the values of all vLLM's variables.
 _NOT_SAVED = ("cache_key_factors.json", ".log", ".lock")
 # One compilation or tuning leaves one such file. `model` is a whole compiled model.
-_RESULTS = (".cubin", ".so", ".autotune.json", ".best_config", "/model")
+_RESULTS = (".cubin", ".so", ".o", ".autotune.json", ".best_config", "/model")
 
 
 def variables(folder: Path) -> dict[str, str]:

@@ -1,6 +1,8 @@
 """Puts `warm_ups` into vLLM's capture of whole graphs."""
 
 import functools
+import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,13 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from cuda.bindings import driver
 from vllm.config import CUDAGraphMode
+from vllm.platforms import current_platform
 
-from vllm_cc.bridge.driver import call
-from vllm_cc.engine.bundle import caches, seams
-from vllm_cc.engine.bundle.warm_ups import Graph, Run, WarmUps
+from vllm_cc.engine.bundle import caches, facts, seams
+from vllm_cc.engine.bundle.options import WARM_UPS_VARIABLE
+from vllm_cc.engine.bundle.warm_ups import Graph, Noting, Run, Sparing, WarmUps
 from vllm_cc.engine.graphs.seams import CAPTURE_ALL
+from vllm_cc.policy.settings import parse_bool, read_variable
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.cudagraph_utils import (
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
         CudaGraphManager,
     )
     from vllm.v1.worker.gpu_worker import Worker
+
+logger = logging.getLogger("vllm.cc")
 
 Forward = Callable[[CUDAGraphMode], None]
 
@@ -36,6 +41,10 @@ class CudaGauge:
         return int(torch.cuda.memory_stats()["allocation.all.allocated"])
 
     def nodes(self) -> int:
+        from cuda.bindings import driver
+
+        from vllm_cc.bridge.driver import call
+
         graph = call(driver.cuStreamGetCaptureInfo, torch.cuda.current_stream().cuda_stream)[2]
         return int(call(driver.cuGraphGetNodes, graph, 0)[1])
 
@@ -59,6 +68,29 @@ class _Pass:
             self.warm_ups.capture(self.graph, lambda: self.forward(mode))
         else:
             self.forward(mode)
+
+
+def notes_for(worker: "Worker", folder: Path, is_warming: bool) -> WarmUps | None:
+    """None where every graph keeps its warm-up."""
+    config = worker.vllm_config
+    # A warm-up holds collectives, so ranks that disagreed on one would hang.
+    is_alone = config.parallel_config.world_size_across_dp == 1
+    # On Blackwell, FlashInfer builds plans at first use that leave no file and no allocation.
+    is_hopper = current_platform.is_cuda() and current_platform.is_device_capability(90)
+    if not (is_alone and is_hopper and seams.FEWER_WARM_UPS.check()):
+        return None
+    # These change the graphs or their order, and are not in vLLM's key.
+    cache = "fixed" if config.cache_config.kv_cache_memory_bytes else "measured"
+    name = f"warm_ups_{cache}_cache_flashinfer_{facts.version_of(caches.FLASHINFER_PACKAGE)}.json"
+    file, gauge = folder / caches.COMPILED_MODEL.folders[0] / name, CudaGauge(folder)
+    if is_warming:
+        return Noting(file, gauge)
+    if read_variable(os.environ, WARM_UPS_VARIABLE, parse_bool):
+        return None
+    if not file.exists():
+        logger.info("The bundle has no notes on graphs for this kind of KV cache and FlashInfer.")
+        return None
+    return Sparing(file, gauge)
 
 
 def install(worker: "Worker", warm_ups: WarmUps) -> None:

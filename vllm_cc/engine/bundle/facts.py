@@ -19,7 +19,7 @@ FACTS_FILE = "made_for.json"
 
 def of_host(machine: Machine) -> dict[str, str]:
     names = sorted({gpu.name for gpu in machine.gpus or () if gpu.name})
-    return {GPU: ", ".join(names) or "none"} | {name: _version(name) for name in PACKAGES}
+    return {GPU: ", ".join(names) or "none"} | {name: version_of(name) for name in PACKAGES}
 
 
 def of_model(model: "ModelConfig") -> dict[str, str]:
@@ -42,7 +42,7 @@ def differing(theirs: Mapping[str, str], ours: Mapping[str, str]) -> list[str]:
     return sorted({name for name, _ in theirs.items() ^ ours.items()})
 
 
-def _version(package: str) -> str:
+def version_of(package: str) -> str:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

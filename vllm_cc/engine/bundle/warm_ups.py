@@ -92,7 +92,7 @@ class Sparing:
             run()
 
     def capture(self, graph: Graph, run: Run) -> None:
-        remedy = f"Set {WARM_UPS_VARIABLE}=1, or warm the bundle again on this host."
+        remedy = f"Set {WARM_UPS_VARIABLE}=1 to keep them all."
         try:
             found = _captured(self._gauge, graph, not self._is_unwarmed, run)
         except Exception as error:
@@ -103,13 +103,16 @@ class Sparing:
             if self._is_unwarmed:
                 # What was made in the graph's memory can't be taken back.
                 raise CcError(f"a graph that the bundle spared its warm-up has changed. {remedy}")
-            self._notes = []
+            self.forget()
         self._captured += 1
         self._spared += self._is_unwarmed
 
     def finish(self) -> None:
         message = "The bundle spared %d of %d whole graphs their warm-up."
         logger.info(message, self._spared, self._captured)
+
+    def forget(self) -> None:
+        self._notes = []
 
     def _note(self) -> Note | None:
         return self._notes[self._captured] if self._captured < len(self._notes) else None

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm_cc.engine.bundle import caches, dummy_weights, facts, frontend, options, seams, warm_ups
+from vllm_cc.engine.bundle import caches, capturing, dummy_weights, facts, frontend, seams
+from vllm_cc.engine.bundle.warm_ups import Sparing
 from vllm_cc.engine.startup import cache_key
 from vllm_cc.engine.startup import seams as startup
-from vllm_cc.policy.settings import parse_bool, read_variable
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("vllm.cc")
 
 _KEY_FILE = f"{caches.COMPILED_MODEL.folders[0]}/key.json"
-_WARM_UPS_FILE = f"{caches.COMPILED_MODEL.folders[0]}/warm_ups.json"
 
 
 @contextmanager
@@ -34,11 +33,14 @@ def starting(wrapper: "WorkerWrapperBase", note: dict[str, str]) -> Iterator[Non
     yield
     worker, is_warming = wrapper.worker, "digest" not in note
     speaks = wrapper.global_rank == 0 and not vllm_config.parallel_config.data_parallel_index
+    notes = None
     if speaks and startup.CACHE_KEY.check():
         if is_warming:
             _save_key(folder / _KEY_FILE, vllm_config)
         if is_warming or _has_same_key(folder / _KEY_FILE, vllm_config):
-            _cut_warm_ups(worker, folder, is_warming)
+            notes = capturing.notes_for(worker, folder, is_warming)
+    if notes is not None:
+        capturing.install(worker, notes)
     if seams.DUMMY_WEIGHTS.check():
         _after_loading(worker, dummy_weights.save if is_warming else dummy_weights.compare, folder)
     if is_warming or not seams.IN_WORKER.check():
@@ -46,7 +48,8 @@ def starting(wrapper: "WorkerWrapperBase", note: dict[str, str]) -> Iterator[Non
     warm_up: Callable[[], object] = getattr(worker, seams.FINISH_START.name)
 
     def finish_start() -> object:
-        load_tuning(worker, folder)
+        if not load_tuning(worker, folder) and isinstance(notes, Sparing):
+            notes.forget()  # Untuned kernels make other graphs.
         times = warm_up()
         if speaks:
             _log_compiled(folder, began_ns)
@@ -88,21 +91,6 @@ def _has_same_key(file: Path, vllm_config: "VllmConfig") -> bool:
     return not differing
 
 
-def _cut_warm_ups(worker: "Worker", folder: Path, is_warming: bool) -> None:
-    file, config = folder / _WARM_UPS_FILE, worker.vllm_config
-    keeps_all = read_variable(os.environ, options.WARM_UPS_VARIABLE, parse_bool)
-    # A warm-up holds collectives, so ranks that disagreed on one would hang.
-    is_alone = config.parallel_config.world_size_across_dp == 1
-    is_wanted = is_warming or (file.exists() and not keeps_all)
-    if not (is_wanted and is_alone and config.device_config.device_type == "cuda"):
-        return
-    if seams.FEWER_WARM_UPS.check():
-        from vllm_cc.engine.bundle import capturing
-
-        kind = warm_ups.Noting if is_warming else warm_ups.Sparing
-        capturing.install(worker, kind(file, capturing.CudaGauge(folder)))
-
-
 def _after_loading(worker: "Worker", then: Callable[["Worker", Path], None], folder: Path) -> None:
     load: Callable[..., None] = getattr(worker, seams.LOAD_WEIGHTS.name)
 
@@ -113,22 +101,29 @@ def _after_loading(worker: "Worker", then: Callable[["Worker", Path], None], fol
     setattr(worker, seams.LOAD_WEIGHTS.name, load_and_go_on)
 
 
-def load_tuning(worker: "Worker", folder: Path) -> None:
-    """The plan turns FlashInfer's autotuner off, and vLLM then reads no earlier results either."""
+def load_tuning(worker: "Worker", folder: Path) -> bool:
+    """The plan turns FlashInfer's autotuner off, and vLLM then reads no earlier results either.
+
+    False if the bundle has some that can't be used.
+    """
     tunes = worker.vllm_config.kernel_config.enable_flashinfer_autotune is not False
-    if tunes or not any(caches.files_of(caches.TUNING, folder)) or not seams.TUNING.check():
-        return
+    if tunes or not any(caches.files_of(caches.TUNING, folder)):
+        return True
+    if not seams.TUNING.check():
+        return False
     if seams.USES_STORE.get()(worker.model_runner):
         root = os.environ[caches.TUNING_VARIABLE]
         with seams.ATTACH_STORE.get()(mode="replay", cache_root=root):
             pass  # The store stays attached.
-        return
+        return True
     file = seams.TUNING_FILE.get()(worker.model_runner)
-    if not (file.exists() and seams.TUNER.get().get().load_configs(str(file))):
-        logger.warning(
-            "The bundle's FlashInfer tuning was made with other settings or libraries, so this "
-            "rank serves with untuned kernels. Warm with the flags that you serve with."
-        )
+    if file.exists() and seams.TUNER.get().get().load_configs(str(file)):
+        return True
+    logger.warning(
+        "The bundle's FlashInfer tuning was made with other settings or libraries, so this "
+        "rank serves with untuned kernels. Warm with the flags that you serve with."
+    )
+    return False
 
 
 def _log_compiled(folder: Path, began_ns: int) -> None:
