@@ -83,9 +83,7 @@ def table(shapes: dict[str, Rounds]) -> str:
 
 def report(results: dict[str, Any]) -> str:
     """For the docs: each run's conditions and table, after the headline."""
-    profiles = ", ".join(f"`{name}`" for name in results["profiles"])
-    emulation = f"emulated, by {profiles}" if profiles else "no emulation"
-    parts = [f"On {results['hardware']['gpu']}; {emulation}.", _figures_table(results["shapes"])]
+    parts = [_caption(results), _figures_table(results["shapes"])]
     for number, run in enumerate(results["runs"]):
         shapes = {
             shape: {name: [s for s in each if s["run"] == number] for name, each in rounds.items()}
@@ -93,6 +91,12 @@ def report(results: dict[str, Any]) -> str:
         }
         parts += [_conditions(run, shapes), table(shapes), f"```sh\n{run['command']}\n```"]
     return "\n\n".join(parts)
+
+
+def _caption(results: dict[str, Any]) -> str:
+    profiles = ", ".join(f"`{name}`" for name in results["profiles"])
+    emulation = f"emulated, by {profiles}" if profiles else "no emulation"
+    return f"On {results['hardware']['gpu']}; {emulation}."
 
 
 def _figures_table(shapes: dict[str, Rounds]) -> str:
@@ -113,7 +117,8 @@ def phases_table(results: dict[str, Any]) -> str:
         for shape, each in timelines.items()
         if each
     ]
-    return grid(("Median seconds", *(f"`{name}`" for name in names)), rows)
+    titles = ("Median seconds", *(f"`{name}`" for name in names))
+    return f"{_caption(results)}\n\n{grid(titles, rows)}"
 
 
 def _conditions(run: dict[str, Any], shapes: dict[str, Rounds]) -> str:
