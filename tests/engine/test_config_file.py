@@ -14,16 +14,6 @@ EXTRA = "--additional-config"
 ON, OFF = '{"vllm_cc": {"aware": true}}', '{"vllm_cc": {"aware": false}}'
 
 
-@pytest.fixture(scope="module")
-def parser(vllm_loaded):
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    parser = FlexibleArgumentParser()
-    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    return parser
-
-
 @pytest.fixture
 def parse(parser, tmp_path, seeded_model):
     def parse(text, *flags, joined=False):

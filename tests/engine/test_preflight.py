@@ -31,16 +31,6 @@ def logged(vllm_loaded, monkeypatch):
     return lines
 
 
-@pytest.fixture(scope="module")
-def parser(vllm_loaded):
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    parser = FlexibleArgumentParser()
-    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    return parser
-
-
 @pytest.fixture
 def config_for(parser, own_environ, seeded_model):
     from vllm import EngineArgs

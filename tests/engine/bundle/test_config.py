@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from tests.conftest import has_gpu
-from tests.engine.test_preflight import config_for, parser  # noqa: F401
+from tests.engine.test_preflight import config_for  # noqa: F401
 from vllm_cc.engine.bundle import caches, facts
 from vllm_cc.engine.bundle.archive import write_bundle
 from vllm_cc.engine.bundle.folder import Folder
