@@ -1,8 +1,9 @@
 """Each performance patch alone, and the whole series, against stock's CC path.
 
 A trial's servers start side by side. `decode` is the usual load, `crowded` has enough requests to
-outgrow stock's graphs, and `offload` stores prompts that never recur. `tokens` times nothing: it
-compares the patched vLLM's answers with stock's, also under --cc-aware.
+outgrow stock's graphs, `logprobs` makes the API server slower than the engine, and `offload` stores
+prompts that never recur. `tokens` times nothing: it compares the patched vLLM's answers with
+stock's, also under --cc-aware.
 """
 
 import argparse
@@ -47,7 +48,8 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
 def experiment_of(
     args: argparse.Namespace, builds: list[trials.Build], scratch: Path
 ) -> Experiment:
-    shape, workload = trials.SHAPES[args.shape], "smoke" if on_cpu_preview() else "decode"
+    shape = trials.SHAPES[args.shape]
+    workload = "smoke" if on_cpu_preview() else trials.workload_of(args.trial)
     words = [word for build in builds for word in trials.arm_words(build, shape, scratch)]
     words += ["--case", f"{workload}:{trials.size_of(args.trial, shape).concurrency}"]
     words += [f"--{name}={vars(args)[name]}" for name in ("rounds", "waves", "profile", "timeout")]

@@ -1,9 +1,8 @@
-"""Counts the copies that patches 4 and 5 remove: python -m patches.count_copies.
+"""Counts the copies that patch 4 removes: python -m patches.count_copies.
 
 Replays one workload through stock's CC path on the CPU preview, without and with the series.
 """
 
-import inspect
 import os
 import sys
 import tempfile
@@ -46,12 +45,12 @@ def replay_and_count() -> None:
     counts: Counter[str] = Counter()
     stock_replay, stock_counts = replay.replay, replay._counts
 
-    def count(owner: Any, name: str, key: str, **forced: bool) -> None:
+    def count(owner: Any, name: str, key: str) -> None:
         original: Callable[..., Any] = getattr(owner, name)
 
         def counted(*args: Any, **named: Any) -> Any:
             counts[key] += 1
-            return original(*args, **(named | forced))
+            return original(*args, **named)
 
         setattr(owner, name, counted)
 
@@ -59,14 +58,7 @@ def replay_and_count() -> None:
         # Not earlier: the preview's worker must be the first to import these.
         from vllm.v1.worker.gpu import async_utils, buffer_utils
 
-        # The patch packs where the platform reports CC, which the preview's never does.
-        can_pack = "packed_copy" in inspect.signature(async_utils.AsyncOutput).parameters
-        count(
-            async_utils.AsyncOutput,
-            "__init__",
-            "steps",
-            **{"packed_copy": True} if can_pack else {},
-        )
+        count(async_utils.AsyncOutput, "__init__", "steps")
         count(async_utils, "async_copy_to_np", "downloads")
         count(buffer_utils.NonUvaBuffer, "uva", "buffer uploads")
         return stock_replay(*args)

@@ -13,7 +13,8 @@ from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import STOCK
 from vllm_cc.harness.cases import split_list
 
-DECODE, CROWDED, OFFLOAD, TOKENS = TRIALS = ("decode", "crowded", "offload", "tokens")
+TRIALS = ("decode", "crowded", "logprobs", "offload", "tokens")
+DECODE, CROWDED, LOGPROBS, OFFLOAD, TOKENS = TRIALS
 SERIES = "series"
 # Without it, every store fails on stock's CC path. So both sides of OFFLOAD have it.
 _STORES_WORK = "[Bugfix] Keep Event.elapsed_time under CC"
@@ -77,7 +78,7 @@ def builds_of(trial: str, shape: Shape, only: str | None) -> list[Build]:
     """The baseline comes first, and the series next, so that the two run close together."""
     series = whole_series()
     shared = tuple(p for p in series.patches if trial == OFFLOAD and p.subject == _STORES_WORK)
-    known, usual = {SERIES: series}, [] if trial == OFFLOAD else [SERIES]
+    known, usual = {SERIES: series}, [SERIES] if trial == DECODE else []
     for number, patch in enumerate(series.patches, 1):
         note = note_of(patch)
         if note.trial and (shape.has_whole_graphs or not note.compilation):
@@ -100,6 +101,10 @@ def arm_words(build: Build, shape: Shape, parent: Path) -> list[str]:
 
 def size_of(trial: str, shape: Shape) -> Size:
     return shape.crowded if trial == CROWDED else shape.usual
+
+
+def workload_of(trial: str) -> str:
+    return trial if trial == LOGPROBS else DECODE
 
 
 def serve_flags(trial: str, shape: Shape) -> list[str]:

@@ -36,13 +36,14 @@ def changed_files(arm):
 def test_each_arm_runs_its_own_patches_and_the_trials_leave_none_out(tmp_path, monkeypatch, shape):
     monkeypatch.delenv("VLLM_CC_CPU", raising=False)
     alone = []
-    for trial in (trials.DECODE, trials.CROWDED, trials.OFFLOAD):
+    for trial in (trials.DECODE, trials.CROWDED, trials.LOGPROBS, trials.OFFLOAD):
         builds = trials.builds_of(trial, trials.SHAPES[shape], None)
         args = parse_arguments(["--shape", shape, "--trial", trial])
         experiment = experiment_of(args, builds, tmp_path / trial)
         [case] = experiment.cases
         assert case.arms == experiment.arms and experiment.side_by_side
         assert (case.concurrency == 128) == (trial != trials.CROWDED)
+        assert case.workload == ("logprobs" if trial == trials.LOGPROBS else "decode")
         assert str(case.arms[0]) == "stock@h200" and builds[0].patches == ()
         for build, arm in zip(builds, case.arms, strict=True):
             patches = build.shared + build.patches

@@ -96,7 +96,7 @@ def finish_output(
     sampler = named["sampler_output"]
     if (logprobs := sampler.logprobs_tensors) is not None:
         logprobs = logprobs._replace(**stand_ins(_OF_LOGPROBS, torch.from_numpy))
-    # A vLLM with our patch series would pack the stand-ins, which are not tensors.
+    # A vLLM with our first release's patches would pack the stand-ins, which are not tensors.
     named.pop("packed_copy", None)
     named |= stand_ins(_OF_STEP, _Landing)
     named["sampler_output"] = dataclasses.replace(
