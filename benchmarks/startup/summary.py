@@ -89,8 +89,23 @@ def report(results: dict[str, Any]) -> str:
             shape: {name: [s for s in each if s["run"] == number] for name, each in rounds.items()}
             for shape, rounds in results["shapes"].items()
         }
-        parts += [_conditions(run, shapes), table(shapes), f"```sh\n{run['command']}\n```"]
+        if _has_baseline(run, shapes):
+            parts += [_conditions(run, shapes), table(shapes)]
+        else:
+            parts.append(_from_elsewhere(shapes))
+        parts.append(f"```sh\n{run['command']}\n```")
     return "\n\n".join(parts)
+
+
+def _has_baseline(run: dict[str, Any], shapes: dict[str, Rounds]) -> bool:
+    """Machines differ in speed, so a second one's times mean little without stock's there."""
+    stocks = (rounds.get(name) for rounds in shapes.values() for name in (STOCK_COLD, STOCK_WARM))
+    return not run["bundles_from_elsewhere"] or any(stocks)
+
+
+def _from_elsewhere(shapes: dict[str, Rounds]) -> str:
+    served = ", ".join(f"`{s}`" for s, rounds in shapes.items() if _all(rounds, BUNDLE, "tokens"))
+    return f"Served from another machine's bundle, and compared for tokens: {served or 'none'}."
 
 
 def _caption(results: dict[str, Any]) -> str:
@@ -109,8 +124,12 @@ def _figures_table(shapes: dict[str, Rounds]) -> str:
 
 
 def phases_table(results: dict[str, Any]) -> str:
-    """Of the starts from a bundle."""
-    timelines = {s: _all(rounds, BUNDLE, "phases") for s, rounds in results["shapes"].items()}
+    """Of the starts from a bundle, on the machine that made it."""
+    own = {n for n, run in enumerate(results["runs"]) if not run["bundles_from_elsewhere"]}
+    timelines = {
+        shape: [s["phases"] for s in rounds.get(BUNDLE, []) if s["run"] in own and "phases" in s]
+        for shape, rounds in results["shapes"].items()
+    }
     names = dict.fromkeys(name for each in timelines.values() for one in each for name in one)
     rows = [
         (f"`{shape}`", *(f"{median(one.get(name, 0) for one in each):.1f}" for name in names))

@@ -61,6 +61,19 @@ def test_another_machines_start_counts_for_tokens_and_not_for_speed():
     assert "speedup_vs_stock_cold" not in summary.figures(shape)
 
 
+def test_the_report_has_no_times_from_a_machine_without_a_baseline(tmp_path):
+    path = tmp_path / "startup.json"
+    for seconds, is_elsewhere in ((11, False), (77, True)):
+        found = {"first_token_s": seconds, "phases": {"imports": seconds}, "tokens": [1]}
+        conditions = {"side_by_side": True, "cached": False, "bundles_from_elsewhere": is_elsewhere}
+        record = Record(path, True, {"gpu": "G"}, None, conditions)
+        record.run("8b", SimpleNamespace(run=lambda part, found=found: [found]), "bundle")
+    results = json.loads(path.read_text())
+    report, phases = summary.report(results), summary.phases_table(results)
+    assert "11.0" in report and "77.0" not in report and "compared for tokens: `8b`" in report
+    assert "| 11.0 |" in phases
+
+
 def test_the_starts_that_a_ratio_compares_have_as_many_cores_and_share_none():
     shares = waves.share_cores(range(12), shapes=2, each=2)
     for wave, each in ((waves.COLD_WAVE, 2), (waves.FOLLOWS, 3)):
