@@ -32,14 +32,16 @@ class Shape:
     usual: Size
     crowded: Size
     flags: tuple[str, ...] = ()
-    # Whether vLLM can capture a mixed step whole, which the patch with a `compilation` needs.
-    has_whole_graphs: bool = True
+    is_hybrid: bool = False
+
+    def is_changed_by(self, patch: Patch) -> bool:
+        return not (self.is_hybrid and note_of(patch).dense_only)
 
 
 SHAPES = {
     "8b": Shape(Size(128, 4.5), Size(512, 15)),
     # With the states of 512 requests, four servers would not fit one GPU.
-    "hybrid-moe": Shape(Size(128, 9), Size(256, 18), ("--gdn-prefill-backend", "triton"), False),
+    "hybrid-moe": Shape(Size(128, 9), Size(256, 18), ("--gdn-prefill-backend", "triton"), True),
     # For the CPU preview.
     "draft": Shape(Size(2, 0.1), Size(4, 0.1)),
 }
@@ -81,9 +83,11 @@ def builds_of(trial: str, shape: Shape, only: str | None) -> list[Build]:
     known, usual = {SERIES: series}, [SERIES] if trial == DECODE else []
     for number, patch in enumerate(series.patches, 1):
         note = note_of(patch)
-        if note.trial and (shape.has_whole_graphs or not note.compilation):
+        if note.trial and shape.is_changed_by(patch):
             known[str(number)] = Build(f"patch-{number}", (patch,), shared)
             usual += [str(number)] if note.trial == trial else []
+    if only is None and not usual:
+        raise CcError(f"the patches of the {trial} trial change nothing on this shape")
     names = usual if only is None else split_list(only.lower())
     if not names or not set(names) <= known.keys():
         raise CcError(f"on this shape, --only takes some of {', '.join(known)}, not {only!r}")
@@ -94,7 +98,7 @@ def arm_words(build: Build, shape: Shape, parent: Path) -> list[str]:
     words = [f"{build.name}:", STOCK]
     if build.patches or build.shared:
         words.append(f"PYTHONPATH={build.write(parent)}")
-    if build.compilation and shape.has_whole_graphs:
+    if build.compilation and not shape.is_hybrid:
         words += ["--compilation-config", json.dumps(build.compilation)]
     return ["--arm", shlex.join(words)]
 

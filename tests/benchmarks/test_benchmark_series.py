@@ -20,6 +20,7 @@ from vllm_cc.errors import CcError
 SERIES = read_series()
 FAST = [patch for patch in SERIES if patch.subject.startswith("[Perf]")]
 WHOLE_GRAPHS = next(patch for patch in FAST if note_of(patch).compilation)
+FEWER_STORES = next(patch for patch in FAST if note_of(patch).trial == trials.OFFLOAD)
 GPU = {"gpu": "A GPU"}
 
 
@@ -37,6 +38,10 @@ def test_each_arm_runs_its_own_patches_and_the_trials_leave_none_out(tmp_path, m
     monkeypatch.delenv("VLLM_CC_CPU", raising=False)
     alone = []
     for trial in (trials.DECODE, trials.CROWDED, trials.LOGPROBS, trials.OFFLOAD):
+        if (shape, trial) == ("hybrid-moe", trials.OFFLOAD):
+            with pytest.raises(CcError, match="change nothing on this shape"):
+                trials.builds_of(trial, trials.SHAPES[shape], None)
+            continue
         builds = trials.builds_of(trial, trials.SHAPES[shape], None)
         args = parse_arguments(["--shape", shape, "--trial", trial])
         experiment = experiment_of(args, builds, tmp_path / trial)
@@ -53,7 +58,7 @@ def test_each_arm_runs_its_own_patches_and_the_trials_leave_none_out(tmp_path, m
             assert len(build.shared) == (trial == trials.OFFLOAD)
             alone += build.patches if len(build.patches) == 1 else []
     assert len(alone) == len(set(alone))
-    assert set(FAST) - set(alone) == (set() if shape == "8b" else {WHOLE_GRAPHS})
+    assert set(FAST) - set(alone) == (set() if shape == "8b" else {WHOLE_GRAPHS, FEWER_STORES})
 
 
 @pytest.mark.parametrize("only", ["1", "99", "", "series,x"])
