@@ -1,4 +1,8 @@
-"""Seconds from the command to the first token, with and without a bundle. See docs/startup.md."""
+"""Seconds from the command to the first token, with and without a bundle. See docs/startup.md.
+
+To run in parts, give each run a --shape, a --part, --keep, and the same --work folder. On a second
+machine, --bundles FOLDER --keep starts from the first's bundles and compares the tokens.
+"""
 
 import argparse
 import functools

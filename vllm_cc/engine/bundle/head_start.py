@@ -1,7 +1,8 @@
 """Starts the engine's interpreter early, so that it imports vLLM while the API server does.
 
-It is a fresh process, never a fork. When `multiprocessing` comes to spawn the engine, that
-interpreter takes the job instead. `early_engine.py` is its side.
+It is a fresh process, since a forked engine crashed in an H200's driver. When `multiprocessing`
+comes to spawn the engine, that interpreter takes the job instead. `early_engine.py` is its side.
+Workers in processes of their own still import in turn.
 """
 
 import atexit

@@ -1,4 +1,7 @@
-"""Tells which steps launch the same kernels with the same arguments, and so can share a tape."""
+"""Tells which steps launch the same kernels with the same arguments, and so can share a tape.
+
+They have as many requests and drafts, and take the same branches of the sampler.
+"""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
