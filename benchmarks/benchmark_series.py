@@ -1,9 +1,9 @@
 """Each performance patch alone, and the whole series, against stock's CC path.
 
 A trial's servers start side by side. `decode` is the usual load, `crowded` has enough requests to
-outgrow stock's graphs, `logprobs` makes the API server slower than the engine, and `offload` stores
-prompts that never recur. `tokens` times nothing: it compares the patched vLLM's answers with
-stock's, also under --cc-aware.
+outgrow stock's graphs, `logprobs` gives the API server more work, and `offload` stores prompts that
+never recur. `tokens` times nothing: it compares the patched vLLM's answers with stock's, also under
+--cc-aware.
 """
 
 import argparse

@@ -35,13 +35,15 @@ class Shape:
     is_hybrid: bool = False
 
     def is_changed_by(self, patch: Patch) -> bool:
-        return not (self.is_hybrid and note_of(patch).dense_only)
+        return not (self.is_hybrid and note_of(patch).skips_hybrids)
 
 
 SHAPES = {
     "8b": Shape(Size(128, 4.5), Size(512, 15)),
-    # With the states of 512 requests, four servers would not fit one GPU.
-    "hybrid-moe": Shape(Size(128, 9), Size(256, 18), ("--gdn-prefill-backend", "triton"), True),
+    # The states of 512 requests would take 36 GiB in each server.
+    "hybrid-moe": Shape(
+        Size(128, 9), Size(256, 18), ("--gdn-prefill-backend", "triton"), is_hybrid=True
+    ),
     # For the CPU preview.
     "draft": Shape(Size(2, 0.1), Size(4, 0.1)),
 }

@@ -17,7 +17,7 @@ class Note:
     limits: str = ""
     trial: str = ""
     compilation: dict[str, object] = field(default_factory=dict)
-    dense_only: bool = False
+    skips_hybrids: bool = False
 
 
 def note_of(patch: Patch) -> Note:
