@@ -23,7 +23,7 @@ _STORES_WORK = "[Bugfix] Keep Event.elapsed_time under CC"
 @dataclass(frozen=True)
 class Size:
     concurrency: int
-    # Enough that no request is preempted.
+    # No request is preempted, but for a tenth of them on the crowded dense shape.
     cache_gib: float
 
 

@@ -84,6 +84,7 @@ def table(shapes: dict[str, Rounds]) -> str:
 def report(results: dict[str, Any]) -> str:
     """For the docs: each run's conditions and table, after the headline."""
     parts = [_caption(results), _figures_table(results["shapes"])]
+    served: dict[str, None] = {}
     for number, run in enumerate(results["runs"]):
         shapes = {
             shape: {name: [s for s in each if s["run"] == number] for name, each in rounds.items()}
@@ -92,20 +93,18 @@ def report(results: dict[str, Any]) -> str:
         if _has_baseline(run, shapes):
             parts += [_conditions(run, shapes), table(shapes)]
         else:
-            parts.append(_from_elsewhere(shapes))
-        parts.append(f"```sh\n{run['command']}\n```")
-    return "\n\n".join(parts)
+            served |= {f"`{s}`": None for s, each in shapes.items() if _all(each, BUNDLE, "tokens")}
+    if served:
+        listed = ", ".join(served)
+        parts.append(f"Served from another machine's bundle, and compared for tokens: {listed}.")
+    commands = [run["command"] for run in results["runs"]]
+    return "\n\n".join([*parts, "\n".join(["```sh", *commands, "```"])])
 
 
 def _has_baseline(run: dict[str, Any], shapes: dict[str, Rounds]) -> bool:
     """Machines differ in speed, so a second one's times mean little without stock's there."""
     stocks = (rounds.get(name) for rounds in shapes.values() for name in (STOCK_COLD, STOCK_WARM))
     return not run["bundles_from_elsewhere"] or any(stocks)
-
-
-def _from_elsewhere(shapes: dict[str, Rounds]) -> str:
-    served = ", ".join(f"`{s}`" for s, rounds in shapes.items() if _all(rounds, BUNDLE, "tokens"))
-    return f"Served from another machine's bundle, and compared for tokens: {served or 'none'}."
 
 
 def _caption(results: dict[str, Any]) -> str:

@@ -128,7 +128,7 @@ def test_a_patch_is_set_beside_only_the_stock_that_ran_with_it(tmp_path):
     Record(path, True, GPU).save_run("8b-decode", run_of({"p": digest(FAST[:1])}, [120]))
     assert "| 100 | 120 " in speed_of(FAST[0], path)
     table = report.table(json.loads(path.read_text()))
-    assert "| stock@h200 | 10 |" in table and "| stock@h200 | 100 |" in table
+    assert "| series@h200 | 3 | 12 / 10 |" in table and "| p@h200 | 1 | 120 / 100 |" in table
 
 
 @pytest.mark.parametrize("content", ["not json", '{"format_version": 1, "runs": {}}'])
