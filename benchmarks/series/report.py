@@ -83,4 +83,5 @@ def tokens_table(tokens: dict[str, Any]) -> str:
     ]
     failures = [f"**{name} FAILED:** {why}" for name, why in tokens["failures"].items()]
     caption = f"Tokens and logprobs with the series against stock's, on {tokens['device']}."
-    return "\n\n".join([caption, grid(["Scenario", "Arm", "Replies that differ"], lines), *failures])
+    titles = "Scenario", "Arm", "Replies that differ"
+    return "\n\n".join([caption, grid(titles, lines), *failures])

@@ -72,6 +72,13 @@ def test_a_streamed_reply_is_the_same(client, reference):
     assert (tokens, text) == reference[QUESTIONS[1]]
 
 
+def test_the_logprobs_spell_the_reply_each_time(client, reference):
+    for _ in range(2):
+        [choice] = ask(client, QUESTIONS[1], logprobs=True, top_logprobs=3).choices
+        best = [each.top_logprobs[0].token for each in choice.logprobs.content]
+        assert "".join(best).removesuffix("<|im_end|>") == reference[QUESTIONS[1]][1]
+
+
 def test_a_busy_step_crosses_at_most_once_each_way(served, client):
     def send(number):
         options = {"seed": number, "logprobs": 2, "extra_body": {"ignore_eos": True}}

@@ -13,7 +13,7 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from vllm_cc.engine.streaming import seams
+from vllm_cc.engine.streaming import seams, token_texts
 
 if TYPE_CHECKING:
     from vllm.v1.engine import EngineCoreOutputs
@@ -27,6 +27,7 @@ _TURNS_FOR_ADMISSION = 16
 
 
 def install() -> None:
+    token_texts.install()
     if _wrap():
         os.environ.setdefault(seams.SLICE_SIZE.mentions, str(_MORE_THAN_ANY_STEP))
 

@@ -22,4 +22,14 @@ SLICE_SIZE = Seam(
 SIGN_OF_PATCH = "has_output_backlog"
 CATCH_UP = Feature("catch-up", (NEXT_OUTPUTS, SLICE_SIZE), "first tokens may be slow under load")
 
-FEATURES = (CATCH_UP,)
+TOKEN_TEXTS = Seam(
+    "vllm.v1.engine.logprobs:convert_ids_list_to_tokens",
+    "remember the text of each token in the logprobs",
+    "a cache of single tokens' texts",
+    "tokenizer token_ids",
+)
+REMEMBERED_TEXTS = Feature(
+    "its cache of tokens' texts", (TOKEN_TEXTS,), "logprobs cost the API server more"
+)
+
+FEATURES = (CATCH_UP, REMEMBERED_TEXTS)
