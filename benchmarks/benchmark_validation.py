@@ -1,13 +1,15 @@
 """Repeats the H200 experiment of arXiv 2606.23969, to see whether the emulator predicts it.
 
-It needs that paper's vLLM, 0.22.1. Each run adds its rounds to those in the output, and saves after
-each, so it can run in parts. Arguments after `--` go to `vllm serve`.
+It needs that paper's vLLM, 0.22.1, and 69 GiB for each scheduling. Each run adds its rounds to
+those in the output. With --scheduling it can run in parts, but then a change in the host's speed
+between them skews the ratios. Arguments after `--` go to `vllm serve`.
 """
 
 import argparse
 import sys
 import tempfile
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from vllm_cc.harness.cases import Case
 from vllm_cc.harness.client import keep_loopback_from_proxies
 from vllm_cc.harness.machine import describe_device, read_profiles
 from vllm_cc.harness.results import describe_cpu, versions
-from vllm_cc.policy.profile import load_profile
+from vllm_cc.policy.profile import Profile, load_profile
 
 PAPERS_VLLM = "0.22.1"
 SHAPE = "27b"
@@ -32,8 +34,8 @@ _FLAGS = (
     "--load-format dummy --language-model-only --max-model-len 2304 --max-num-seqs 128 "
     # vLLM would choose FlashInfer's kernel on Hopper, whether or not that is installed.
     "--gdn-prefill-backend triton "
-    # A request ends with six blocks of 49 MiB. With less, some would be preempted.
-    f"--kv-cache-memory-bytes {38 << 30}"
+    # A request ends with six blocks of 49 MiB, so none is preempted, and two servers fit an H200.
+    f"--kv-cache-memory-bytes {37 << 30} --gpu-memory-utilization 0.4"
 )
 
 
@@ -72,6 +74,32 @@ def _conditions(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def _measure(
+    args: argparse.Namespace,
+    due: list[tuple[str, bool]],
+    profile: Profile,
+    scratch: Path,
+    save: Callable[[str, cells.Round], None],
+) -> None:
+    # Slow: they import vLLM.
+    from benchmarks.validation.serving import Served
+    from vllm_cc.harness.load import Load
+
+    keep_loopback_from_proxies()
+    model, logs = str(write_shape(SHAPE, scratch)), log_folder(args.logs, "validation")
+    with ExitStack() as stack:
+        servers = {}
+        for name in dict(due):
+            log = logs / f"{name}.log"
+            print(f"Starting {name} scheduling. Its log is {log}", file=sys.stderr)
+            servers[name] = Served(stack, [model, *args.flags], name, profile, log)
+        load = Load(model, False, args.timeout)
+        for server in servers.values():
+            server.warm_up(load, CASE, args.timeout)
+        for name, turned in due:
+            save(name, servers[name].measure_round(load, CASE, turned))
+
+
 def _validate(args: argparse.Namespace, scratch: Path) -> bool:
     profile, conditions, output = (
         load_profile(args.profile),
@@ -85,25 +113,15 @@ def _validate(args: argparse.Namespace, scratch: Path) -> bool:
         rounds = cells.earlier_rounds(earlier, conditions)
         commands = [*earlier["commands"], *commands]
 
-    from benchmarks.validation.serving import measure_rounds  # Slow: it imports vLLM.
+    def save(scheduling: str, measured: cells.Round) -> None:
+        rounds.setdefault(scheduling, []).append(measured)
+        body: dict[str, Any] = conditions | {"commands": commands, "cells": rounds}
+        write_results(output, cells.headline(rounds), **body)
+        speeds = ", ".join(f"{name} {run['tokens_per_s']:,.0f}" for name, run in measured.items())
+        print(f"{scheduling}, round {len(rounds[scheduling])}, tokens/s: {speeds}", file=sys.stderr)
 
-    keep_loopback_from_proxies()
-    model, logs = write_shape(SHAPE, scratch), log_folder(args.logs, "validation")
-    for scheduling in [args.scheduling] if args.scheduling else cells.SCHEDULINGS:
-        done, log = rounds.setdefault(scheduling, []), logs / f"{scheduling}.log"
-        if not (due := range(len(done), args.rounds)):
-            continue
-        print(f"Starting {scheduling} scheduling. Its log is {log}", file=sys.stderr)
-        served = model, args.flags, scheduling, CASE, profile
-        with closing(measure_rounds(*served, due, log, args.timeout)) as measured:
-            for each in measured:
-                done.append(each)
-                body: dict[str, Any] = conditions | {"commands": commands, "cells": rounds}
-                write_results(output, cells.headline(rounds), **body)
-                speeds = ", ".join(
-                    f"{name} {run['tokens_per_s']:,.0f}" for name, run in each.items()
-                )
-                print(f"{scheduling}, round {len(done)}, tokens/s: {speeds}", file=sys.stderr)
+    schedulings = [args.scheduling] if args.scheduling else cells.SCHEDULINGS
+    _measure(args, cells.due(rounds, schedulings, args.rounds), profile, scratch, save)
     if cells.headline(rounds):
         print(cells.table(read_results(output)))
     else:

@@ -1,5 +1,6 @@
 """The paper's four cells, ours beside them, and how the parts of a run are joined."""
 
+from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
@@ -18,8 +19,12 @@ PUBLISHED = {
 TARGET_ERROR, TARGET_ROUNDS = 0.05, 3
 
 Cell = tuple[str, str]
-# For each scheduling, its rounds. A round has what was measured, plain and emulated.
-Rounds = dict[str, list[dict[str, dict[str, float]]]]
+# What was measured, plain and emulated.
+Round = dict[str, dict[str, float]]
+# By scheduling.
+Rounds = dict[str, list[Round]]
+_STEP_TIMES = {"step_ms": "A step, ms", "gpu_ms": "GPU, ms", "frontend_ms": "API server's CPU, ms"}
+_TITLES = ("Cell", "Tokens a second", "Over plain sync", "Over plain async", *_STEP_TIMES.values())
 
 
 def earlier_rounds(earlier: dict[str, Any], now: dict[str, Any]) -> Rounds:
@@ -35,9 +40,31 @@ def earlier_rounds(earlier: dict[str, Any], now: dict[str, Any]) -> Rounds:
     return earlier["cells"]
 
 
+def due(rounds: Rounds, schedulings: Sequence[str], wanted: int) -> list[tuple[str, bool]]:
+    """The rounds that are missing, each as its scheduling and whether its order is turned.
+
+    The schedulings take turns, and every other round runs backwards, so that a host which slows
+    down costs all cells alike.
+    """
+    return [
+        (scheduling, bool(number % 2))
+        for number in range(wanted)
+        for scheduling in (reversed(schedulings) if number % 2 else schedulings)
+        if number >= len(rounds.get(scheduling, []))
+    ]
+
+
 def speeds(rounds: Rounds, cell: Cell) -> list[float]:
+    return _values(rounds, cell, "tokens_per_s")
+
+
+def _values(rounds: Rounds, cell: Cell, name: str) -> list[float]:
     scheduling, bridge = cell
-    return [each[bridge]["tokens_per_s"] for each in rounds.get(scheduling, [])]
+    return [each[bridge][name] for each in rounds.get(scheduling, []) if name in each[bridge]]
+
+
+def _median_of(values: list[float]) -> str:
+    return f"{median(values):.1f}" if values else ""
 
 
 def ratio(rounds: Rounds, cell: Cell, baseline: str) -> float:
@@ -79,6 +106,7 @@ def table(results: dict[str, Any]) -> str:
                 f"{ratio(rounds, cell, baseline):.3f} ({published_ratio(cell, baseline):.3f})"
                 for baseline in ("sync", "async")
             ),
+            *(_median_of(_values(rounds, cell, name)) for name in _STEP_TIMES),
         ]
         for cell, published in PUBLISHED.items()
     ]
@@ -87,9 +115,11 @@ def table(results: dict[str, Any]) -> str:
         [
             f"On {results['hardware']['gpu']}, emulated by `{', '.join(results['profiles'])}`. "
             "The paper's figures are in brackets.",
-            grid(("Cell", "Tokens a second", "Over plain sync", "Over plain async"), rows),
-            f"`worst_error` is {figures['worst_error']:.3f}, and `rounds` is {figures['rounds']}. "
+            grid(_TITLES, rows),
+            f"Over plain sync, the worse prediction is off by {figures['worst_error']:.3f}. "
+            f"Rounds: {figures['rounds']}. "
             f"The target, at most {TARGET_ERROR} over {TARGET_ROUNDS} rounds or more, is "
             f"{'met' if is_met else '**missed**'}.",
+            "\n".join(["```sh", *results["commands"], "```"]),
         ]
     )

@@ -27,7 +27,14 @@ def test_a_miss_is_reported_as_one(emulated, count, error, verdict):
     rounds = {"async": rounds_of(*[(110, emulated)] * count), "sync": rounds_of(*[(100, 99)] * 3)}
     results = {"cells": rounds, "headline": cells.headline(rounds), "profiles": {"h200": {}}}
     assert results["headline"]["worst_error"] == error
-    assert verdict in cells.table(results | {"hardware": {"gpu": "H200"}})
+    assert verdict in cells.table(results | {"hardware": {"gpu": "H200"}, "commands": []})
+
+
+def test_the_schedulings_take_turns_and_no_round_runs_twice():
+    order = [("async", False), ("sync", False), ("sync", True), ("async", True)]
+    assert cells.due({}, cells.SCHEDULINGS, 2) == order
+    assert cells.due({"sync": rounds_of((1, 1))}, cells.SCHEDULINGS, 2) == [order[0], *order[2:]]
+    assert cells.due({"sync": rounds_of((1, 1))}, ["sync"], 1) == []
 
 
 def test_half_of_the_table_has_no_headline():
@@ -70,7 +77,7 @@ def run_in_parts(folder):
     validation.PAPERS_VLLM, validation.CASE = versions()["vllm"], Case("smoke", 2, (), 1, 4)
     validation.describe_device = lambda: {"gpu": "a stand-in"}
     serving.VLLM_MODULE = "tests.bench.pretend_server"
-    for part in ("--scheduling sync --rounds 1", "--scheduling async --rounds 2", "--rounds 2"):
+    for part in ("--scheduling sync --rounds 1", "--scheduling async --rounds 1", "--rounds 2"):
         sys.argv[1:] = [*part.split(), "--output", f"{folder}/validation.json", "--logs", folder]
         assert validation.main() == 0
 
