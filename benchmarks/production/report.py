@@ -54,6 +54,12 @@ def _waits(name: str) -> Column:
     return cell
 
 
+def _gpu_busy(measured: Measured) -> str:
+    """The rest of a step is the host's."""
+    times = [[typical(measured, arm, n) for n in ("gpu_ms", "step_ms")] for arm in (CC_AWARE, GOLD)]
+    return " / ".join(f"{min(gpu / step, 1):.0%}" for gpu, step in times if gpu and step)
+
+
 _SPEEDS: dict[str, Column] = {
     "Gold, tokens/s": _typical(GOLD, "tokens_per_s", ",.0f"),
     "Ours over gold": _over(GOLD),
@@ -61,6 +67,7 @@ _SPEEDS: dict[str, Column] = {
     "Ours over best stock": lambda measured: _ratio(measured, CC_AWARE, best_stock(measured)),
     "Ours over ours unemulated": _over(UNEMULATED),
     "Gold over itself": lambda measured: _ratio(measured, GOLD_AGAIN, GOLD),
+    "GPU busy: ours / gold": _gpu_busy,
 }
 
 
