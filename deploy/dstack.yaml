@@ -21,7 +21,7 @@ services:
         -subj /CN=llm.example -addext subjectAltName=DNS:llm.example
         -keyout /tmp/key.pem -out /shared/cert.pem
         && exec vllm-cc pace --upstream=unix:/shared/vllm.sock --listen=:8443
-        --tls-cert=/shared/cert.pem --tls-key=/tmp/key.pem
+        --metrics-listen=:9100 --tls-cert=/shared/cert.pem --tls-key=/tmp/key.pem
     ports: ["8443:8443"]
     volumes: ["shared:/shared"]
     tmpfs: [/tmp]

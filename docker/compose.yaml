@@ -1,5 +1,6 @@
 # One server in a confidential VM. See docs/docker.md.
-#   MODEL_DIR=/models/llama VLLM_API_KEY=... docker compose -f docker/compose.yaml up --build
+#   VLLM_CC_MODE=require MODEL_DIR=/models/llama VLLM_API_KEY=... \
+#     docker compose -f docker/compose.yaml up --build
 name: vllm-cc
 
 services:
@@ -14,6 +15,7 @@ services:
       VLLM_API_KEY: ${VLLM_API_KEY:?set it to the key that clients must send}
       VLLM_NO_USAGE_STATS: "1"
       HF_HUB_OFFLINE: "1"
+      VLLM_CC_MODE: ${VLLM_CC_MODE:-auto}
     ports:
       # Plain HTTP must not leave the VM. Put a proxy that ends TLS in front, inside it.
       - 127.0.0.1:8000:8000

@@ -12,6 +12,6 @@ def native_file(name: str, needs: str = "a C compiler") -> Path:
     if not path.exists():
         raise CcError(
             f"{name} was not built when vllm-cc was installed. It needs {needs}: "
-            "install that, then install vllm-cc again."
+            "install that where vllm-cc or its wheel is built, then build and install it again."
         )
     return path
