@@ -34,7 +34,7 @@ _FLAGS = (
     "--load-format dummy --language-model-only --max-model-len 2304 --max-num-seqs 128 "
     # vLLM would choose FlashInfer's kernel on Hopper, whether or not that is installed.
     "--gdn-prefill-backend triton "
-    # A request ends with six blocks of 49 MiB, so none is preempted, and two servers fit an H200.
+    # A request ends with six blocks of 49 MiB. This is just enough, to leave room for two servers.
     f"--kv-cache-memory-bytes {37 << 30} --gpu-memory-utilization 0.4"
 )
 
