@@ -68,7 +68,7 @@ BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "production-traffic": ("production", production_report.traffic_table),
     "production-steps": ("production", production_report.steps_table),
     "production-servers": ("production", production_report.servers_table),
-    "best-stock": ("production", production_report.best_stock_table),
+    "best-stock": ("best_stock", production_report.best_stock_table),
     "validation": ("validation", cells.table),
     "loader": ("loader", loader_report.table),
     "startup": ("startup", startup_summary.report),
