@@ -74,6 +74,7 @@ BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "startup": ("startup", startup_summary.report),
     "startup-phases": ("startup", startup_summary.phases_table),
     "kv": ("kv", kv_report.table),
+    "kv-harsh": ("kv_harsh", kv_report.restores_table),
     "emulator": ("emulator", benchmark_emulator.table),
     "soak": ("soak", benchmark_soak.table),
     "pacer": ("pacer", benchmark_pacer.table),

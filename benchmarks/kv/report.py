@@ -1,5 +1,6 @@
 """kv.json as Markdown."""
 
+from collections.abc import Collection
 from typing import Any
 
 from benchmarks.tables import grid, section, with_range
@@ -28,16 +29,22 @@ _HEADLINE = {
     "spill_share": ("Bytes stored and never reused, over `threshold-1`'s", "at most 0.01"),
     "neighbour_itl_ratio": ("Neighbours' p99 gap during a restore, over gold's", "at most 1.25"),
 }
+_OF_RESTORES = ("cold_ttft_s", "warm_ttft_s", "busy_ttft_s", "neighbour_p99_itl_s")
 
 
-def table(document: dict[str, Any]) -> str:
+def table(document: dict[str, Any], measures: Collection[str] = tuple(_MEASURES)) -> str:
     arms = document["summary"]
     rows = [
         [title, *(with_range(a[name], ",.1f", unit) if name in a else "" for a in arms.values())]
         for name, (title, unit) in _MEASURES.items()
-        if any(name in arm for arm in arms.values())
+        if name in measures and any(name in arm for arm in arms.values())
     ]
     failures = [f"**{arm} FAILED:** {why}" for arm, why in document["failures"].items()]
     rounds = max(map(len, document["rounds"].values()))
-    caption = f"`gold` is never emulated. Median (range) of {rounds} rounds; the chat runs once."
+    chat = "; the chat runs once" if "chat_mean_ttft_s" in measures else ""
+    caption = f"`gold` is never emulated. Median (range) of {rounds} rounds{chat}."
     return section(document, caption, grid(["", *arms], rows), *failures, titles=_HEADLINE)
+
+
+def restores_table(document: dict[str, Any]) -> str:
+    return table(document, _OF_RESTORES)

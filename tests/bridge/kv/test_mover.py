@@ -258,6 +258,8 @@ class LockingPort(HostPort):
             time.sleep(self._copy_s)
             ctypes.memmove(target, source, size)
 
+    copy_out = copy_in
+
     def launching_on(self, stream):
         return self._lock
 
@@ -268,12 +270,12 @@ def test_the_trial_finds_whether_copies_stall_launches(stalls):
 
 
 @contextmanager
-def restoring_during_a_step(stalls):
+def moving_during_a_step(stalls, restores=True):
     (layers, pool), port = usual(), LockingPort(stalls, copy_s=0.001)
     with closing(Mover(port, pool.shape[1], 5)) as mover, ExitStack() as step:
         mover.channel.copies_stall_launches = stalls
         step.enter_context(mover.channel.launching())
-        mover.submit(0, True, blocks(layers, pool, range(BLOCKS), range(BLOCKS)))
+        mover.submit(0, restores, blocks(layers, pool, range(BLOCKS), range(BLOCKS)))
         yield port, mover, step
 
 
@@ -282,12 +284,19 @@ def finishes_unawaited(mover):
     return [outcome.succeeded for outcome in mover.take_outcomes()] == [True]
 
 
+def copies_when_still(port, least):
+    deadline = time.monotonic() + 60
+    while port.copies < least and time.monotonic() < deadline:
+        time.sleep(0.005)
+    time.sleep(0.05)
+    return port.copies
+
+
 @pytest.mark.parametrize("then", ["the step ends", "the engine waits for it"])
-def test_no_slice_begins_among_launches_that_it_would_stall(then, monkeypatch):
+def test_a_restore_stalls_the_launches_for_only_a_few_slices(then, monkeypatch):
     monkeypatch.setattr(lane, "_LONGEST_YIELD_S", 3600)
-    with restoring_during_a_step(stalls=True) as (port, mover, step):
-        time.sleep(0.05)
-        assert port.copies == 0
+    with moving_during_a_step(stalls=True) as (port, mover, step):
+        assert copies_when_still(port, 3) == 3
         if then == "the step ends":
             step.close()
         else:
@@ -295,14 +304,33 @@ def test_no_slice_begins_among_launches_that_it_would_stall(then, monkeypatch):
         assert finishes_unawaited(mover)
 
 
+def test_each_step_lets_more_of_a_restore_through_though_no_time_lies_between(monkeypatch):
+    monkeypatch.setattr(lane, "_LONGEST_YIELD_S", 3600)
+    with moving_during_a_step(stalls=True) as (port, mover, step):
+        assert copies_when_still(port, 3) == 3
+        with mover.channel._change:
+            step.close()
+            step.enter_context(mover.channel.launching())
+        assert copies_when_still(port, 6) == 6
+        mover.wait({0})
+
+
+def test_no_slice_of_a_store_begins_among_launches_that_it_would_stall(monkeypatch):
+    monkeypatch.setattr(lane, "_LONGEST_YIELD_S", 3600)
+    with moving_during_a_step(stalls=True, restores=False) as (port, mover, _):
+        assert copies_when_still(port, 0) == 0
+        mover.wait({0})
+        assert [outcome.succeeded for outcome in mover.take_outcomes()] == [True]
+
+
 def test_an_engine_that_never_stops_launching_does_not_starve_a_restore():
     started = time.monotonic()
-    with restoring_during_a_step(stalls=True) as (port, mover, _):
+    with moving_during_a_step(stalls=True) as (port, mover, _):
         assert finishes_unawaited(mover)
-    assert time.monotonic() - started > port.copies * lane._LONGEST_YIELD_S > 0.04
+    assert time.monotonic() - started > (port.copies - 3) * lane._LONGEST_YIELD_S > 0.03
 
 
 def test_where_copies_stall_nothing_no_slice_yields(monkeypatch):
     monkeypatch.setattr(lane, "_LONGEST_YIELD_S", 3600)
-    with restoring_during_a_step(stalls=False) as (_, mover, _):
+    with moving_during_a_step(stalls=False) as (_, mover, _):
         assert finishes_unawaited(mover)

@@ -19,6 +19,9 @@ SLICE_BYTES = 8 << 20
 _MOST_BLOCKS = 512
 # A slot begins with the numbers of its blocks, so that they cross with them.
 _HEAD_BYTES = 8 * _MOST_BLOCKS
+# A busy engine launches nearly all the time, so a restore that always yielded would be slower than
+# computing the prefix again. This many of its slices may hold up each stretch of launches.
+_SLICES_BEFORE_YIELDING = 3
 # An engine that never stops launching still lets slices have about a fifth of the time, or a
 # tenth for stores, which cross twice.
 _LONGEST_YIELD_S = 0.004
@@ -44,7 +47,8 @@ class Channel:
     """The lanes take turns, or a step's crossing would queue behind a slice of each.
 
     Where a copy holds up launches too, each of a step's launches would wait for a slice. There the
-    lanes also yield to the engine while it launches.
+    lanes also yield to the engine while it launches: stores at once, and restores, for which a
+    request waits, after a few slices.
     """
 
     def __init__(self) -> None:
@@ -55,15 +59,15 @@ class Channel:
         self.copies_stall_launches = False
         self._idle_turns = itertools.cycle((self.turn, threading.Lock()))
         self._is_launching, self._change = False, threading.Condition()
+        self._slices_left = 0
 
     @contextmanager
-    def crossing(self) -> Iterator[None]:
+    def crossing(self, restores: bool = False) -> Iterator[None]:
         """With no step to hold up, a second slice queues, so that no wait for the GIL shows."""
         turn = next(self._idle_turns) if self.is_engine_idle else self.turn
         with turn:
             if self._is_launching:
-                with self._change:
-                    self._change.wait_for(lambda: not self._is_launching, _LONGEST_YIELD_S)
+                self._yield_to_launches(restores)
             yield
 
     @contextmanager
@@ -76,10 +80,18 @@ class Channel:
         finally:
             self._set_launching(before)
 
+    def _yield_to_launches(self, restores: bool) -> None:
+        def may_cross() -> bool:
+            return not self._is_launching or (restores and self._slices_left > 0)
+
+        with self._change:
+            self._change.wait_for(may_cross, _LONGEST_YIELD_S)
+            self._slices_left -= 1
+
     def _set_launching(self, is_launching: bool) -> None:
         if is_launching != self._is_launching:
             with self._change:
-                self._is_launching = is_launching
+                self._is_launching, self._slices_left = is_launching, _SLICES_BEFORE_YIELDING
                 self._change.notify_all()
 
 
@@ -96,20 +108,20 @@ class Lane:
         near, far, numbers = self._views(blocks)
         # The rows have been checked, and any other mode copies twice.
         np.take(blocks.pool, blocks.rows, axis=0, out=near, mode="clip")
-        self._upload(_HEAD_BYTES + near.nbytes)
+        self._upload(_HEAD_BYTES + near.nbytes, restores=True)
         with self._port.launching_on(self._stream):
             blocks.layout.unpack(numbers, far)
         self.settle()
 
     def store(self, blocks: Blocks) -> None:
         near, far, numbers = self._views(blocks)
-        self._upload(numbers.nbytes)
+        self._upload(numbers.nbytes, restores=False)
         with self._port.launching_on(self._stream):
             blocks.layout.pack(numbers, far)
         # A download would hold the channel while it waited for that kernel.
         self.settle()
         ends = near.ctypes.data, far.data_ptr()
-        self._cross(self._port.copy_out, self._channel.downloads, *ends, near.nbytes)
+        self._cross(self._port.copy_out, self._channel.downloads, ends, near.nbytes, restores=False)
         blocks.pool[blocks.rows] = near
 
     def settle(self) -> None:
@@ -124,16 +136,21 @@ class Lane:
         numbers = self._far[: 8 * count].view(torch.int64)
         return self._near[body].reshape(count, width), self._far[body].view(count, width), numbers
 
-    def _upload(self, size: int) -> None:
+    def _upload(self, size: int, restores: bool) -> None:
         ends = self._far.data_ptr(), self._near.ctypes.data
-        self._cross(self._port.copy_in, self._channel.uploads, *ends, size)
+        self._cross(self._port.copy_in, self._channel.uploads, ends, size, restores)
 
     def _cross(
-        self, copy: Callable[..., None], tally: Tally, target: int, source: int, size: int
+        self,
+        copy: Callable[..., None],
+        tally: Tally,
+        ends: tuple[int, int],
+        size: int,
+        restores: bool,
     ) -> None:
-        most = _HEAD_BYTES + SLICE_BYTES
+        (target, source), most = ends, _HEAD_BYTES + SLICE_BYTES
         for at in range(0, size, most):
-            with self._channel.crossing():
+            with self._channel.crossing(restores):
                 started, piece = perf_counter(), min(most, size - at)
                 copy(target + at, source + at, piece, self._stream)
                 self._port.finish(self._stream)
