@@ -31,8 +31,10 @@ def read_arms(text: str, is_search: bool) -> list[str]:
 def arms_for(case: Case, asked: list[str], best: Mapping[str, Any] | None) -> list[str]:
     """`best` is what a search found for this case, if there was one."""
     arms = [best["arm"] if best and arm == BEST_STOCK else arm for arm in asked]
-    # Where the arrivals set the rate, there is no tax to see.
-    left_out = (BEST_STOCK, UNEMULATED) if case == POISSON else (BEST_STOCK,)
+    left_out = [BEST_STOCK]
+    if case == POISSON:
+        # Where the arrivals set the rate, there is no tax to see, and no tuning is the fastest.
+        left_out += [UNEMULATED, *(arm for arm in arms if Arm(arm).tunings)]
     again = [GOLD_AGAIN] if case in _NOISE_CASES and GOLD in arms else []
     return [arm for arm in dict.fromkeys(arms) if arm not in left_out] + again
 

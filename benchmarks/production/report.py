@@ -137,6 +137,28 @@ def servers_table(document: Document) -> str:
     return f"The servers started together, and a flag gave each arm the same KV cache.\n\n{table}"
 
 
+def graph_costs_table(document: Document) -> str:
+    """Of each shape's last case, when the servers have seen the most."""
+    latest = {
+        shape: [measured["servers"][arm] for arm in (CC_AWARE, GOLD)]
+        for shape, _, measured in _cases(document, CASES.values())
+        if {CC_AWARE, GOLD} <= measured["servers"].keys()
+    }
+
+    def compared(ours: float | None, gold: float | None) -> str:
+        return f"{ours:,.0f} / {gold:,.0f} ({ours / gold:.2f})" if ours and gold else ""
+
+    titles = {"capture_s": "Capture, s", "gpu_memory_mib": "All GPU memory, MiB"}
+    return _grid(
+        {"Shape": f"`{shape}`"}
+        | {
+            f"{title}: ours / gold": compared(*(facts.get(name) for facts in both))
+            for name, title in titles.items()
+        }
+        for shape, both in latest.items()
+    )
+
+
 def best_stock_table(document: Document) -> str:
     return _grid(
         _where(shape, case)

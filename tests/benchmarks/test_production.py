@@ -134,6 +134,25 @@ def test_steady_cases_come_first_and_only_a_dense_shape_gets_512():
     ]
 
 
+def test_tunings_run_only_where_one_can_be_the_fastest():
+    found = jobs("--shape 8b --case chat:64,poisson --arms gold,cc-aware,stock,stock+no-async")
+    assert [job.arms[2:] for job in found] == [["stock", "stock+no-async"], ["stock"]]
+
+
+def test_the_graphs_costs_compare_servers_of_one_case():
+    def case(**servers):
+        names = ("capture_s", "gpu_memory_mib")
+        return {"servers": {a: dict(zip(names, n, strict=True)) for a, n in servers.items()}}
+
+    cases = {
+        "greedy:1": case(gold=(1, 1), **{"cc-aware": (1, 1)}),
+        "chat:8": case(gold=(10, 2000), **{"cc-aware": (12, 2100)}),
+        "chat:64": case(gold=(99, 99)),
+    }
+    table = BLOCKS["production-servers"][1]({"shapes": {"8b": cases}})
+    assert table.endswith("| `8b` | 12 / 10 (1.20) | 2,100 / 2,000 (1.05) |")
+
+
 def test_the_estimate_is_near_what_the_servers_took_on_an_h200():
     assert "In all, about 140 GiB" in production.estimate(jobs("--case steady"))  # 136
     assert "In all, about 95 GiB" in production.estimate(jobs("--shape hybrid-moe,mla-moe"))  # 94
