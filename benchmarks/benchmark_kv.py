@@ -1,4 +1,7 @@
-"""KV offload under churn: a prefix is asked twice, evicted by three others, and asked again."""
+"""KV offload under churn: a prefix is asked twice, evicted by three others, and asked again.
+
+It takes 50 GiB of a GPU, 60 GiB of host memory and 8 minutes.
+"""
 
 import argparse
 import asyncio

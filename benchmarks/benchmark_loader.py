@@ -1,4 +1,9 @@
-"""Times weight loading: vLLM's own loaders against cc_pool, on checkpoints that it writes."""
+"""Times weight loading: vLLM's own loaders against cc_pool, on checkpoints that it writes.
+
+Each load is a new process. Its time includes any wait for the pool's teardown, less the time that
+stock takes to build the model. Whole starts use --enforce-eager. It needs a GPU to itself, 35 GiB
+of disk and of page cache, and about 18 minutes.
+"""
 
 import argparse
 import json

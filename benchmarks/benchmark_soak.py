@@ -1,6 +1,7 @@
 """Keeps one `vllm serve --cc-aware` under rough traffic, and checks that nothing grows or drifts.
 
-Arguments after `--` go to `vllm serve`. It exits with 1 if a target is missed.
+Arguments after `--` go to `vllm serve`. It exits with 1 if a target is missed. vLLM starts its
+eight threads for grammars as it needs them, so the count of threads rises at first.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from benchmarks.running import exit_code
 from benchmarks.shapes import SHAPES, write_shape
 from benchmarks.soak.traffic import Canaries, Scale, Traffic
 from benchmarks.soak.usage import Reading, growth, read_usage
-from benchmarks.tables import grid
+from benchmarks.tables import commands_block, grid
 from vllm_cc.commands.options import seconds
 from vllm_cc.errors import CcError
 from vllm_cc.harness.arms import STOCK, Arm
@@ -214,7 +215,7 @@ def table(document: dict[str, Any]) -> str:
         if name in figures
     ]
     lines.append(grid(("Figure", "Measured", "At most"), rows))
-    return "\n".join([*lines, "", "```sh", document["command"], "```"])
+    return "\n".join([*lines, "", commands_block([document["command"]])])
 
 
 def main() -> int:

@@ -1,5 +1,11 @@
 """Seconds from the command to the first token, with and without a bundle. See docs/startup.md.
 
+After the first token it counts what a mixed workload compiles, and compares the tokens of two
+greedy prompts. The bundle is made with no emulation. Python's bytecode must exist, as in our image:
+without it, each process compiles what it imports, and stock starts more of them in turn. With
+--side-by-side, the cold starts run at once and then the warm ones, and stock reads its own copy of
+the checkpoint.
+
 To run in parts, give each run a --shape, a --part, --keep, and the same --work folder. On a second
 machine, --bundles FOLDER --keep starts from the first's bundles and compares the tokens.
 """

@@ -1,6 +1,7 @@
 """Markdown for results files."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vllm_cc.harness.tables import grid as grid
@@ -8,6 +9,13 @@ from vllm_cc.harness.tables import with_range as with_range
 
 # For a headline's key: what the figure means, and its target.
 Titles = Mapping[str, tuple[str, str]]
+# These say where a run kept its files, or how long it would wait, and change no figure.
+_BOOKKEEPING = re.compile(r" --(?:logs|scratch|timeout|start-seconds)[ =]\S+")
+
+
+def commands_block(commands: Iterable[str]) -> str:
+    shown = dict.fromkeys(_BOOKKEEPING.sub("", command) for command in commands)
+    return "\n".join(["```sh", *shown, "```"])
 
 
 def section(
@@ -27,6 +35,6 @@ def section(
         for name, (title, target) in titles.items()
         if name in figures
     ]
-    commands = "\n".join([*document.get("earlier_commands", []), document["command"]])
+    commands = commands_block([*document.get("earlier_commands", []), document["command"]])
     headline = grid(("Figure", "Measured", "Target"), rows)
-    return "\n\n".join([conditions, headline, *parts, f"```sh\n{commands}\n```"])
+    return "\n\n".join([conditions, headline, *parts, commands])

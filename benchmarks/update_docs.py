@@ -19,6 +19,7 @@ from benchmarks.results_file import RESULTS_DIR, read_results
 from benchmarks.series import report as series_report
 from benchmarks.serving import report
 from benchmarks.startup import summary as startup_summary
+from benchmarks.tables import commands_block
 from benchmarks.validation import cells
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -42,12 +43,12 @@ def _part(run: dict[str, Any], keep: Callable[[Row], bool]) -> dict[str, Any]:
     return run | {"summary": list(filter(keep, run["summary"]))}
 
 
-def _serving(label: str = "", keep: Callable[[Row], bool] = bool) -> Callable[[Any], str]:
+def _serving(keep: Callable[[Row], bool] = bool) -> Callable[[Any], str]:
     def table(results: dict[str, Any]) -> str:
-        run = results["runs"][label]
-        commands = "\n".join([*run.get("earlier_commands", []), run["command"]])
+        run = results["runs"][""]
+        commands = commands_block([*run.get("earlier_commands", []), run["command"]])
         figures = report.markdown(_part(run, keep), _COLUMNS, ranged=("vs_gold", "vs_stock"))
-        return f"{figures}\n\n```sh\n{commands}\n```"
+        return f"{figures}\n\n{commands}"
 
     return table
 
@@ -59,9 +60,6 @@ def _is_decode(row: Row) -> bool:
 # A block's name, its results file, and what turns that into Markdown.
 BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "decode": ("decode", _serving()),
-    "speculative": ("decode", _serving("speculative")),
-    "moe": ("decode", _serving("moe")),
-    "serving": ("serving", _serving()),
     "ablation": ("variants", _serving(keep=lambda r: _is_decode(r) and r["concurrency"] == 128)),
     "other-requests": ("variants", _serving(keep=lambda row: not _is_decode(row))),
     "production-steady": ("production", production_report.steady_table),

@@ -7,7 +7,7 @@ from benchmarks.production.arms import GOLD_AGAIN, UNEMULATED
 from benchmarks.production.cases import CASES, POISSON, POISSON_LOAD, STEADY, TRAFFIC, Case
 from benchmarks.production.deployments import DEPLOYMENTS
 from benchmarks.production.summary import COUNTED, WAITS, Measured, best_stock, p99, ratio, typical
-from benchmarks.tables import Titles, grid, with_range
+from benchmarks.tables import Titles, commands_block, grid, with_range
 from vllm_cc.harness.arms import CC_AWARE, GOLD, STOCK
 
 Document = dict[str, Any]
@@ -188,13 +188,13 @@ def _section(
         for name, (title, target) in _TITLES.items()
         if name in covers
     )
-    commands = dict.fromkeys(measured["command"] for _, _, measured in _cases(document, cases))
+    commands = [measured["command"] for _, _, measured in _cases(document, cases)]
     parts = [
         f"On {document['hardware']['gpu']}; {emulation or 'no emulation'}. {caption}",
         headlines,
         _coverage(covers),
         _grid(rows),
-        "\n".join(["```sh", *commands, "```"]),
+        commands_block(commands),
     ]
     return "\n\n".join(filter(None, parts))
 

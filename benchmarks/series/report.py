@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from benchmarks.serving import report
-from benchmarks.tables import grid, with_range
+from benchmarks.tables import commands_block, grid, with_range
 from patches.tool.measured import side_by_side
 from vllm_cc.bench.summary import AGAIN, Run, with_stock
 
@@ -36,7 +36,7 @@ def table(results: dict[str, Any]) -> str:
     parts = [_overview(runs), *([tokens_table(tokens)] if tokens else [])]
     commands = [c for run in runs for c in (*run.get("earlier_commands", []), run["command"])]
     commands += [tokens["command"]] if tokens else []
-    return "\n\n".join([*parts, "\n".join(["```sh", *commands, "```"])])
+    return "\n\n".join([*parts, commands_block(commands)])
 
 
 def _overview(runs: Collection[Run]) -> str:

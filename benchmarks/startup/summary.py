@@ -3,7 +3,7 @@
 from statistics import median
 from typing import Any
 
-from benchmarks.tables import grid, with_range
+from benchmarks.tables import commands_block, grid, with_range
 
 WARM = "warm"
 STOCK_COLD, STOCK_WARM, OURS_COLD, BUNDLE = "stock-cold", "stock-warm", "ours-cold", "bundle"
@@ -85,20 +85,23 @@ def report(results: dict[str, Any]) -> str:
     """For the docs: each run's conditions and table, after the headline."""
     parts = [_caption(results), _figures_table(results["shapes"])]
     served: dict[str, None] = {}
+    said = ""
     for number, run in enumerate(results["runs"]):
         shapes = {
             shape: {name: [s for s in each if s["run"] == number] for name, each in rounds.items()}
             for shape, rounds in results["shapes"].items()
         }
         if _has_baseline(run, shapes):
-            parts += [_conditions(run, shapes), table(shapes)]
+            if (conditions := _conditions(run, shapes)) != said:
+                parts.append(said := conditions)
+            parts.append(table(shapes))
         else:
             served |= {f"`{s}`": None for s, each in shapes.items() if _all(each, BUNDLE, "tokens")}
     if served:
         listed = ", ".join(served)
         parts.append(f"Served from another machine's bundle, and compared for tokens: {listed}.")
     commands = [run["command"] for run in results["runs"]]
-    return "\n\n".join([*parts, "\n".join(["```sh", *commands, "```"])])
+    return "\n\n".join([*parts, commands_block(commands)])
 
 
 def _has_baseline(run: dict[str, Any], shapes: dict[str, Rounds]) -> bool:

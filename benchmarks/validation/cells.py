@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
-from benchmarks.tables import grid
+from benchmarks.tables import commands_block, grid
 from vllm_cc.errors import CcError
 
 SCHEDULINGS = ("async", "sync")
@@ -120,6 +120,6 @@ def table(results: dict[str, Any]) -> str:
             f"Rounds: {figures['rounds']}. "
             f"The target, at most {TARGET_ERROR} over {TARGET_ROUNDS} rounds or more, is "
             f"{'met' if is_met else '**missed**'}.",
-            "\n".join(["```sh", *results["commands"], "```"]),
+            commands_block(results["commands"]),
         ]
     )

@@ -112,7 +112,9 @@ def test_what_a_start_found_before_it_failed_is_saved(tmp_path):
         record.run("8b", SimpleNamespace(run=run), "bundle")
     results = json.loads((tmp_path / "startup.json").read_text())
     assert [each["run"] for each in results["shapes"]["8b"]["bundle"]] == [0, 1]
-    assert len(results["failures"]) == 2 and summary.report(results).count("side by side") == 2
+    report = summary.report(results)
+    assert len(results["failures"]) == report.count("Seconds to the first token") == 2
+    assert report.count("side by side") == 1
 
 
 def test_stocks_log_gives_a_timeline():

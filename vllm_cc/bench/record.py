@@ -1,4 +1,17 @@
-"""A run's measurements and their file, which is rewritten as they come."""
+"""A run's measurements and their file, which is rewritten as they come.
+
+Format version 1 has `command`, `hardware`, `versions`, `headline`, and `runs` by label. A run has
+`arms`, `loads`, `profiles`, `failures`, `rounds`, `summary`, `verdicts`, `best_stock` and
+`highest_rates`. Each figure of the headline is a worst case:
+
+    vs_stock, vs_best_stock, PROFILE_vs_gold   cc-aware's throughput over that arm's
+    gpu_memory_vs_stock                        cc-aware's GPU memory over stock's
+    PROFILE_bridge_tax                         1 - cc-aware emulated / not emulated
+    uploads_per_step, downloads_per_step       the emulator's counts for cc-aware
+    unaware_ratio                              unaware over gold
+    ARM_highest_rate                           the highest rate that meets the goal
+    baseline_spread                            the baseline's distance from itself
+"""
 
 from pathlib import Path
 from typing import Any

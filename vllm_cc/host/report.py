@@ -1,4 +1,9 @@
-"""The report of `vllm-cc doctor`, as data and as text."""
+"""The report of `vllm-cc doctor`, as data and as text.
+
+Format version 1 has `can_serve`, `guest`, `cc`, `driver`, `gpus`, `fabric`, `tensor_parallel`,
+`software`, `swiotlb`, `trust` and `findings`. A finding has a `check`, `level`, `cause` and
+`remedy`, and says whether it is `transient`. `null` means unknown, or not applicable.
+"""
 
 import textwrap
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,15 @@
 """How several GPUs exchange tensors under each CC mode.
 
 One of vLLM's fast paths is turned off only where there is evidence that it fails in that mode.
-The user's word wins either way.
+The user's word wins either way. The evidence:
+
+- With NVLink encryption, Tinfoil measured custom all-reduce 17% to 55% faster than NCCL on four
+  confidential B300s (docs/optimization-plan.md in tinfoilsh/confidential-inkling-2-small), and
+  FlashInfer has an all-reduce for CC (flashinfer-ai/flashinfer, pull request 3993).
+- In other modes, or an unknown one, a worker can't map its peers' memory. NVIDIA's R570 release
+  notes support no CUDA IPC under Protected PCIe.
+- Symmetric-memory all-reduce needs multicast, which the driver refuses in every CC mode
+  (sgl-project/sglang, pull request 30364).
 """
 
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,16 @@
-"""The report, as data. Nothing in it comes from a prompt, a reply or a server's log."""
+"""The report, as data. Nothing in it comes from a prompt, a reply or a server's log.
+
+Format version 1:
+
+    verdict, reasons, notes       the outcome
+    switches_at_fault, flags      what to turn off, and the flags to serve with
+    answers                       how far each side is from stock's first answers
+    answered                      the questions of each kind
+    speed                         each measure's median, lowest and highest
+    servers                       each server's start-up time, memory and plan
+    measured_on, effort, options  the hardware, verify's settings, and the user's
+    decisions, doctor, probe      the JSON of `vllm-cc plan`, `doctor` and `probe`
+"""
 
 from collections.abc import Iterator
 from statistics import median

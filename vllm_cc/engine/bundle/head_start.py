@@ -2,7 +2,8 @@
 
 It is a fresh process, since a forked engine crashed in an H200's driver. When `multiprocessing`
 comes to spawn the engine, that interpreter takes the job instead. `early_engine.py` is its side.
-Workers in processes of their own still import in turn.
+It needs one engine, one API server, and `--cc-cache` given as a flag or variable. Workers in
+processes of their own still import in turn.
 """
 
 import atexit

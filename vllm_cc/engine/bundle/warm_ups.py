@@ -2,6 +2,8 @@
 
 That run is for work at first use, such as tuning a kernel or making a table, which must stay out of
 the graph. So a server that is being warmed notes which runs did any, and what each graph came to.
+That is its nodes and allocations. Every run is kept with another FlashInfer, or if only one of
+warming and serving has `--kv-cache-memory-bytes`.
 """
 
 import json

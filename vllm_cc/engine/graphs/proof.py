@@ -1,7 +1,8 @@
 """Shows at start-up, on this model and this GPU, that our mixed graphs compute what vLLM does.
 
-A graph pads its batch, which changes rounding. So we compare the model's last hidden states, and
-allow a few times what the ordinary path differs from itself by when it batches otherwise.
+A graph pads its batch, which changes rounding. So we compare the model's last hidden states and
+the KV cache. The median token may differ by 3% (15% if quantized), or by a few times what the
+ordinary path differs from itself by when it serves the requests one by one.
 """
 
 import random

@@ -1,4 +1,8 @@
-"""Shows at start-up, on this model and this GPU, that a tape does what the ordinary path does."""
+"""Shows at start-up, on this model and this GPU, that a tape does what the ordinary path does.
+
+It compares tokens, logprobs, drafts and the KV cache. They must be equal wherever two ordinary runs
+agree.
+"""
 
 import random
 from collections.abc import Callable

@@ -27,7 +27,11 @@ _EMPTY_BLOCK_LONGER_BY = (_EMPTY_BLOCK, b"\x02" + _EMPTY_BLOCK, b"\x02\x08" + _E
 
 
 def upstream_bytes(body: bytes, headers: Mapping[str, str]) -> bytes:
-    """The body that the upstream sent, from the reply as an HTTP client returns it."""
+    """The body that the upstream sent, from the reply as an HTTP client returns it.
+
+    In another language, undo gzip. Then, given `x-upstream-length: N`, keep the first N bytes.
+    Given `x-filler: spaces`, delete each match of `_ADDED`.
+    """
     fields = {name.lower(): value for name, value in headers.items()}
     if LENGTH_HEADER in fields:
         return body[: int(fields[LENGTH_HEADER])]
