@@ -177,7 +177,7 @@ def run(args: argparse.Namespace) -> bool:
     session.run()
     if session.has_saved:
         tables = [] if args.search else [report.steady_table, report.traffic_table]
-        tables += [report.best_stock_table, report.servers_table]
+        tables += [report.steps_table, report.best_stock_table, report.servers_table]
         document = read_results(args.output)
         print("", *filter(None, (table(document) for table in tables)), sep="\n\n")
     return session.all_well

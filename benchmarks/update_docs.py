@@ -64,7 +64,6 @@ BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "other-requests": ("variants", _serving(keep=lambda row: not _is_decode(row))),
     "production-steady": ("production", production_report.steady_table),
     "production-traffic": ("production", production_report.traffic_table),
-    "production-steps": ("production", production_report.steps_table),
     "production-servers": ("production", production_report.graph_costs_table),
     "best-stock": ("production", production_report.best_stock_table),
     "validation": ("validation", cells.table),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.update_docs import with_current_figures
+from benchmarks.update_docs import BLOCKS, with_current_figures
 from tests.conftest import has_gpu
 from tests.engine.conftest import vllm_loaded  # noqa: F401
 from vllm_cc.cli import COMMANDS
@@ -33,6 +33,11 @@ def anchors(page):
 @each_page
 def test_its_figures_are_those_in_the_results_files(page):
     assert page.read_text() == with_current_figures(page.read_text()), "run `make docs`"
+
+
+def test_every_table_that_can_be_made_is_on_a_page():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [name for name in BLOCKS if f"<!-- results:{name} -->" not in text] == []
 
 
 @each_page

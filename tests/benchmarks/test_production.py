@@ -199,6 +199,7 @@ def test_a_search_and_two_parts_make_one_file_despite_servers_that_fail(tmp_path
     done = run_on_stand_in(sys.executable, __file__, tmp_path, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "FAILED sinks-moe" in done.stderr and "FAILED mla-moe, stock+full-graphs" in done.stderr
+    assert "| Step, ms |" in done.stdout
     results = json.loads((tmp_path / "production.json").read_text())
     found = results["shapes"].pop("mla-moe")
     assert not results["shapes"] and list(found) == ["greedy:1", "chat:8", "poisson"]
@@ -214,7 +215,7 @@ def test_a_search_and_two_parts_make_one_file_despite_servers_that_fail(tmp_path
     assert results["covers"].keys() == results["headline"].keys()
     results["shapes"]["mla-moe"] = found
     tables = [table(results) for file, table in BLOCKS.values() if file == "production"]
-    assert len(tables) == 5 and all("| `mla-moe` |" in table for table in tables)
+    assert len(tables) == 4 and all("| `mla-moe` |" in table for table in tables)
 
 
 def run_in_parts(folder):
