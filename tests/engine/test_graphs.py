@@ -2,6 +2,8 @@
 
 import gc
 import random
+import weakref
+from gc import collect
 from types import SimpleNamespace
 from unittest import mock
 
@@ -55,6 +57,7 @@ class Engine:
             prepare_inputs=lambda *args: SimpleNamespace(max_query_len=None),
             prepare_dummy_attn=lambda batch: None,
             capture_model=self.capture,
+            shutdown=lambda: delattr(self, "manager"),
             maybe_setup_dummy_loras=lambda config: torch.no_grad(),
             lora_config=config.lora_config,
         )
@@ -175,6 +178,16 @@ def test_each_attention_gets_whole_graphs_as_far_as_it_can_and_then_pieces(
     assert [max(made.sizes(mode), default=0) for mode in ("FULL", "PIECEWISE")] == [whole, pieces]
     assert not set(made.sizes("FULL")) & set(made.sizes("PIECEWISE"))
     assert len(made.wanted()) <= 2 + settings.get("largest", 512) // 8 + 16
+
+
+def test_a_runner_that_has_stopped_holds_no_graphs(engine):
+    made = engine()
+    made.runner.capture_model(profile_only=False)
+    assert made.step(700) == ("FULL", 704)
+    manager = weakref.ref(made.manager)
+    made.runner.shutdown()
+    collect()
+    assert manager() is None
 
 
 @pytest.mark.parametrize(

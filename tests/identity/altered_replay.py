@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import itertools
 import os
 from contextlib import contextmanager, nullcontext
@@ -137,6 +138,27 @@ def proof_without_graphs():
         return run_script(engine, *args)
 
     replay.replay = prove_and_run
+
+
+def no_tape_outlives_the_stop():
+    """A tape holds vLLM's graphs, and NCCL cannot close while they live."""
+    from vllm_cc.engine.steady.replay import RecordedStep
+
+    main, run_script, engines = replay.main, replay.replay, []
+
+    def tapes():
+        gc.collect()
+        return sum(type(each) is RecordedStep for each in gc.get_objects())
+
+    def run_and_stop():
+        main()
+        gc.unfreeze()
+        assert tapes() > 0
+        engines[0].collective_rpc(lambda worker: worker.model_runner.shutdown())
+        assert tapes() == 0
+
+    replay.replay = lambda engine, *args: engines.append(engine) or run_script(engine, *args)
+    replay.main = run_and_stop
 
 
 def simulated_graphs():

@@ -7,7 +7,7 @@ from vllm_cc.errors import CcError
 
 pytestmark = pytest.mark.heavy
 # An engine is slow to start here, so each serves several tests.
-SOUND = "cc-aware:poison,simulated_graphs"
+SOUND = "cc-aware:poison,simulated_graphs,no_tape_outlives_the_stop"
 # It also runs the proof of mixed graphs, which must pass, and then catch stale positions.
 PROVED = "cc-aware:poison,proof_without_graphs"
 FAULTY = "cc-aware:simulated_graphs,stale_rows,skipped_upload"

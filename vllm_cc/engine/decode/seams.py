@@ -79,7 +79,9 @@ STOCK_DRAIN = Seam(_STOCK_CC + "_d2h_executor", "put stock's downloads on our dr
 STOCK_DOWNLOAD = Seam(
     _STOCK_CC + "_d2h", "it submits to that executor", _DEADLINE, mentions="_d2h_executor submit"
 )
-STOP_RUNNER = Seam(_RUNNER + "GPUModelRunner.shutdown", "stop the drain", _DEADLINE, "self")
+STOP_RUNNER = Seam(
+    _RUNNER + "GPUModelRunner.shutdown", "stop the drain, and free our graphs", _DEADLINE, "self"
+)
 
 LOGITS_PROCESSORS = Seam(
     "vllm.v1.worker.gpu.sample.sampler:Sampler.__init__",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
 
+from vllm_cc.engine.decode.seams import STOP_RUNNER
 from vllm_cc.engine.graphs import lockstep, mixed, seams
 from vllm_cc.engine.graphs.attention import survey
 from vllm_cc.engine.graphs.collection import MixedGraphs
@@ -46,6 +47,7 @@ class GraphChoice:
             hooks.around(seams.GATHER_BATCH.name, self._gather_batch)
             hooks.around("prepare_inputs", self._prepare_inputs)
             hooks.around(CAPTURE.name, self._capture_model)
+            hooks.around(STOP_RUNNER.name, self._shutdown)
             if lockstep.in_lockstep(hooks.vllm_config):
                 hooks.around(seams.PLAN_DUMMY.name, self._plan_dummy)
             hooks.reporters.append(self._add_entries)
@@ -83,6 +85,11 @@ class GraphChoice:
             self._capture_missing = None
             if profile_only:
                 self.graphs = None  # vLLM now frees these graphs and their cache.
+
+    def _shutdown(self, original: Callable[..., None]) -> None:
+        """NCCL will not close while a graph that holds one of its collectives is alive."""
+        self.graphs = None
+        original()
 
     def prove(self) -> None:
         runner, graphs, started = self.hooks.runner, self.graphs, time.perf_counter()

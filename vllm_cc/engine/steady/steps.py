@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm_cc.bridge.port import Port
 from vllm_cc.bridge.tape.capture import Capture
 from vllm_cc.engine.decode.path import DecodePath
+from vllm_cc.engine.decode.seams import STOP_RUNNER
 from vllm_cc.engine.graphs.eligibility import predict
 from vllm_cc.engine.proving.models import is_runners_own, takes_part_in_steps
 from vllm_cc.engine.proving.ranks import await_peers_failure
@@ -49,6 +50,7 @@ class SteadySteps:
             hooks.around(method, self._once_on(wrapper))
         hooks.around(CAPTURE.name, self._capture_model)
         hooks.around(seams.SHORTEN.name, self._update_max_model_len)
+        hooks.around(STOP_RUNNER.name, self._shutdown)
         hooks.reporters.append(self._add_entries)
 
     def set_memory_aside(self, original: Callable[[], int]) -> int:
@@ -110,6 +112,11 @@ class SteadySteps:
         original(max_model_len)
         if self._player is not None:
             self._player.forget()
+
+    def _shutdown(self, original: Callable[..., None]) -> None:
+        """The tapes hold vLLM's graphs, which must be gone before NCCL can close."""
+        self._player = None
+        original()
 
     def _decide(self, value: str, reason: str) -> None:
         self._hooks.decide(Decision(Switch.WHOLE_STEPS.value, value, reason))
