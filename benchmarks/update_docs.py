@@ -1,4 +1,4 @@
-"""Rewrites the tables and the plot in docs/ from the files in results/."""
+"""Rewrites the tables and the plot in the README and docs/ from the files in results/."""
 
 import re
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from benchmarks import (
     benchmark_pacer,
     benchmark_pacer_load,
     benchmark_soak,
+    readme,
 )
 from benchmarks.kv import report as kv_report
 from benchmarks.loader import report as loader_report
@@ -57,13 +58,17 @@ def _is_decode(row: Row) -> bool:
     return bool(row["workload"] == "decode")
 
 
-# A block's name, its results file, and what turns that into Markdown.
-BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
+# A block's name, its results files, and what turns those into Markdown.
+BLOCKS: dict[str, tuple[str, Callable[..., str]]] = {
+    "readme-chat": ("production", readme.chat_table),
+    "readme-waits": ("loader startup kv", readme.waits_table),
     "decode": ("decode", _serving()),
     "ablation": ("variants", _serving(keep=lambda r: _is_decode(r) and r["concurrency"] == 128)),
     "other-requests": ("variants", _serving(keep=lambda row: not _is_decode(row))),
     "production-steady": ("production", production_report.steady_table),
     "production-traffic": ("production", production_report.traffic_table),
+    "production-harsh": ("production_harsh", production_report.profile_table),
+    "production-b300": ("production_b300", production_report.profile_table),
     "production-servers": ("production", production_report.graph_costs_table),
     "best-stock": ("production", production_report.best_stock_table),
     "validation": ("validation", cells.table),
@@ -83,16 +88,17 @@ BLOCKS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 def with_current_figures(page: str) -> str:
     def fill(block: re.Match[str]) -> str:
-        file, table = BLOCKS[block[2]]
-        path = RESULTS_DIR / f"{file}.json"
-        figures = table(read_results(path)).strip() if path.exists() else "Not measured yet."
+        files, table = BLOCKS[block[2]]
+        paths = [RESULTS_DIR / f"{file}.json" for file in files.split()]
+        is_measured = all(path.exists() for path in paths)
+        figures = table(*map(read_results, paths)).strip() if is_measured else "Not measured yet."
         return f"{block[1]}{figures}\n{block[3]}"
 
     return _BLOCK.sub(fill, page)
 
 
 def main() -> None:
-    for path in DOCS.glob("*.md"):
+    for path in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
         path.write_text(with_current_figures(path.read_text()))
     ablation = read_results(RESULTS_DIR / "variants.json")["runs"][""]
     report.plot(_part(ablation, _is_decode), DOCS / "variants.png", _PLOTTED)

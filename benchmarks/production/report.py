@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from benchmarks.production.arms import GOLD_AGAIN, UNEMULATED
-from benchmarks.production.cases import CASES, POISSON, POISSON_LOAD, STEADY, TRAFFIC, Case
+from benchmarks.production.cases import (
+    CASES,
+    FEW,
+    MANY,
+    POISSON,
+    POISSON_LOAD,
+    STEADY,
+    TRAFFIC,
+    Case,
+)
 from benchmarks.production.deployments import DEPLOYMENTS
 from benchmarks.production.summary import COUNTED, WAITS, Measured, best_stock, p99, ratio, typical
 from benchmarks.tables import Titles, commands_block, grid, with_range
@@ -13,6 +22,7 @@ from vllm_cc.harness.arms import CC_AWARE, GOLD, STOCK
 Document = dict[str, Any]
 Column = Callable[[Measured], str]
 _WITHIN_ROUNDS = "A ratio is the median and range within rounds."
+_MOST_OF_THE_CACHE = 0.03
 _TITLES: Titles = {
     "steady_vs_gold": ("Ours over gold", "At least 1"),
     "steady_bridge_tax": ("Share lost to the bridge", "At most 0.03"),
@@ -94,6 +104,15 @@ def traffic_table(document: Document) -> str:
     return _section(document, caption, ("traffic", "ttft"), rows, TRAFFIC)
 
 
+def profile_table(document: Document) -> str:
+    """For a profile that has no targets."""
+    rows = [
+        _where(shape, case) | {title: cell(measured) for title, cell in _SPEEDS.items()}
+        for shape, case, measured in _cases(document, (FEW, MANY))
+    ]
+    return _section(document, _WITHIN_ROUNDS, (), rows, (FEW, MANY))
+
+
 def steps_table(document: Document) -> str:
     columns = {
         "Tokens/s": ("tokens_per_s", ",.0f"),
@@ -138,37 +157,45 @@ def servers_table(document: Document) -> str:
 
 
 def graph_costs_table(document: Document) -> str:
-    """Of each shape's last case, when the servers have seen the most."""
-    latest = {
-        shape: [measured["servers"][arm] for arm in (CC_AWARE, GOLD)]
-        for shape, _, measured in _cases(document, CASES.values())
-        if {CC_AWARE, GOLD} <= measured["servers"].keys()
-    }
+    """Each figure is the worst of a shape's cases."""
 
-    def compared(ours: float | None, gold: float | None) -> str:
-        return f"{ours:,.0f} / {gold:,.0f} ({ours / gold:.2f})" if ours and gold else ""
+    def pairs(shape: str, name: str) -> list[tuple[float, float]]:
+        found = (measured["servers"] for measured in document["shapes"].get(shape, {}).values())
+        both = ([servers.get(arm, {}).get(name) for arm in (CC_AWARE, GOLD)] for servers in found)
+        return [(ours, gold) for ours, gold in both if ours and gold]
 
-    titles = {"capture_s": "Capture, s", "gpu_memory_mib": "All GPU memory, MiB"}
-    return _grid(
-        {"Shape": f"`{shape}`"}
-        | {
-            f"{title}: ours / gold": compared(*(facts.get(name) for facts in both))
-            for name, title in titles.items()
+    def row(shape: str) -> dict[str, str]:
+        captures, memory = pairs(shape, "capture_s"), pairs(shape, "gpu_memory_mib")
+        ours, gold = max(captures, key=lambda pair: pair[0] / pair[1])
+        extra_mib = max((max(0, used - golds) for used, golds in memory), default=None)
+        cache_gib = extra_mib and extra_mib / 1024 / _MOST_OF_THE_CACHE
+        return {
+            "Shape": f"`{shape}`",
+            "Capture, s: ours / gold": f"{ours:.0f} / {gold:.0f} ({ours / gold:.2f})",
+            "GPU memory beyond gold's, MiB": _number(extra_mib, ",.0f"),
+            f"That is {_MOST_OF_THE_CACHE:.0%} of a KV cache of, GiB": _number(cache_gib, ".0f"),
         }
-        for shape, both in latest.items()
-    )
+
+    return _grid(row(shape) for shape in DEPLOYMENTS if pairs(shape, "capture_s"))
 
 
 def best_stock_table(document: Document) -> str:
+    """Cases of a shape that found the same share a row."""
+    alike: dict[tuple[str, str, str], list[tuple[str, str]]] = {}
+    for shape, case, measured in _cases(document, CASES.values()):
+        if best := measured.get("best_stock"):
+            others = ", ".join(f"`{arm}`" for arm in best["among"] if arm != best["arm"])
+            found = str(case), _ratio(measured, best["arm"], STOCK)
+            alike.setdefault((shape, best["arm"], others), []).append(found)
     return _grid(
-        _where(shape, case)
-        | {
-            "Best stock": f"`{best['arm']}`",
-            "Over stock": _ratio(measured, best["arm"], STOCK),
-            "Tried": ", ".join(f"`{arm}`" for arm in best["among"]),
+        {
+            "Shape": f"`{shape}`",
+            "Cases": "; ".join(case for case, _ in found),
+            "Best stock": f"`{arm}`",
+            "Over stock": "; ".join(gain for _, gain in found if gain),
+            "Also tried": others,
         }
-        for shape, case, measured in _cases(document, CASES.values())
-        if (best := measured.get("best_stock"))
+        for (shape, arm, others), found in alike.items()
     )
 
 

@@ -40,9 +40,9 @@ def p99(measured: Measured, arm: str, waits: str) -> float:
 
 
 def fastest_stock(measured: Measured) -> dict[str, Any] | None:
-    """Of two or more. They are ranked within each round, since the host drifts."""
+    """None unless a tuning was tried. They are ranked within each round, since the host drifts."""
     tried = [arm for arm in measured["rounds"][0] if Arm(arm).is_stock]
-    if len(tried) < 2:
+    if not any(Arm(arm).tunings for arm in tried):
         return None
     return {"arm": max(tried, key=lambda arm: ratio(measured, arm, tried[0])[0]), "among": tried}
 

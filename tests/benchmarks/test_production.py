@@ -9,7 +9,8 @@ from statistics import mean, median
 import pytest
 
 from benchmarks import benchmark_production as production
-from benchmarks.production import cases, record, summary, traffic
+from benchmarks import readme
+from benchmarks.production import cases, record, report, summary, traffic
 from benchmarks.production.cases import Request, Script
 from benchmarks.production.steady import Chunk, steady_rate
 from benchmarks.update_docs import BLOCKS
@@ -119,6 +120,31 @@ def test_poisson_counts_for_first_tokens_only_and_best_stock_needs_a_search():
     assert summary.headline(shapes)[0]["traffic_vs_best_stock"] == 2.4
 
 
+def test_one_tuning_counts_as_a_search_but_default_stock_alone_does_not():
+    tuned = measured([120])
+    assert summary.fastest_stock(tuned) == {"arm": "stock+no-async", "among": ["stock+no-async"]}
+    tuned["rounds"][0]["stock"] = tuned["rounds"][0].pop("stock+no-async")
+    assert summary.fastest_stock(tuned) is None
+
+
+def test_the_readme_shows_a_loss_in_bold_and_says_what_was_not_run():
+    cases = {"chat:512": measured([98]), "poisson": measured([1]), "chat:8": measured([99.6])}
+    cases["chat:8"]["best_stock"] = {"arm": "stock+no-async"}
+    [row] = readme.chat_table({"shapes": {"8b": cases}}).splitlines()[2:]
+    assert "| 8 / 512 | 1.00 / **0.98** | 1.99 / not run |" in row
+
+
+def test_the_graphs_costs_are_the_worst_of_a_shapes_cases():
+    def case(ours, gold):
+        names = "capture_s", "gpu_memory_mib"
+        servers = {"cc-aware": ours, "gold": gold}
+        return {"servers": {arm: dict(zip(names, x, strict=True)) for arm, x in servers.items()}}
+
+    cases = {"a": case((12, 2000), (8, 2100)), "b": case((30, 2614), (40, 2000))}
+    table = report.graph_costs_table({"shapes": {"8b": cases | {"c": case((None, 1), (9, 1))}}})
+    assert table.splitlines()[2:] == ["| `8b` | 12 / 8 (1.50) | 614 | 20 |"]
+
+
 def jobs(words):
     return production.plan(production.parse_arguments(words.split()))
 
@@ -137,20 +163,6 @@ def test_steady_cases_come_first_and_only_a_dense_shape_gets_512():
 def test_tunings_run_only_where_one_can_be_the_fastest():
     found = jobs("--shape 8b --case chat:64,poisson --arms gold,cc-aware,stock,stock+no-async")
     assert [job.arms[2:] for job in found] == [["stock", "stock+no-async"], ["stock"]]
-
-
-def test_the_graphs_costs_compare_servers_of_one_case():
-    def case(**servers):
-        names = ("capture_s", "gpu_memory_mib")
-        return {"servers": {a: dict(zip(names, n, strict=True)) for a, n in servers.items()}}
-
-    cases = {
-        "greedy:1": case(gold=(1, 1), **{"cc-aware": (1, 1)}),
-        "chat:8": case(gold=(10, 2000), **{"cc-aware": (12, 2100)}),
-        "chat:64": case(gold=(99, 99)),
-    }
-    table = BLOCKS["production-servers"][1]({"shapes": {"8b": cases}})
-    assert table.endswith("| `8b` | 12 / 10 (1.20) | 2,100 / 2,000 (1.05) |")
 
 
 def test_the_estimate_is_near_what_the_servers_took_on_an_h200():
@@ -215,7 +227,7 @@ def test_a_search_and_two_parts_make_one_file_despite_servers_that_fail(tmp_path
     assert results["covers"].keys() == results["headline"].keys()
     results["shapes"]["mla-moe"] = found
     tables = [table(results) for file, table in BLOCKS.values() if file == "production"]
-    assert len(tables) == 4 and all("| `mla-moe` |" in table for table in tables)
+    assert len(tables) == 5 and all("| `mla-moe` |" in t or "| GLM" in t for t in tables)
 
 
 def run_in_parts(folder):
