@@ -11,12 +11,13 @@ from vllm_cc.engine.runner import RunnerHooks
 from vllm_cc.policy.switches import Switch
 
 
-def pauses(tokens_by_step, in_flight, engines=1):
+def pauses(tokens_by_step, in_flight, engines=1, kind="pause_for_restore", stalls=False):
     parallel = SimpleNamespace(data_parallel_size=engines)
     idling = Idling(SimpleNamespace(parallel_config=parallel, max_concurrent_batches=in_flight))
-    paused, mover = [], SimpleNamespace(channel=Channel())
+    paused, mover = [], mock.Mock(channel=Channel())
+    mover.channel.copies_stall_launches = stalls
     for number, tokens in enumerate(tokens_by_step):
-        mover.pause_for_restore = lambda _, number=number: paused.append(number)
+        setattr(mover, kind, lambda *_, number=number: paused.append(number))
         idling.before(SimpleNamespace(total_num_scheduled_tokens=tokens), mover)
         assert not (tokens and mover.channel.is_engine_idle)
     return paused
@@ -27,10 +28,17 @@ def test_an_engine_with_nothing_to_run_pauses():
 
 
 @given(st.lists(st.sampled_from([0, 0, 0, 8]), max_size=40), st.integers(1, 5))
-def test_no_pause_holds_up_a_step_that_is_in_flight_or_another_engine(steps, in_flight):
+def test_no_idle_pause_holds_up_a_step_that_is_in_flight_or_another_engine(steps, in_flight):
     for number in pauses(steps, in_flight):
         assert not any(steps[number - in_flight : number + 1])
     assert pauses(steps, in_flight, engines=2) == []
+
+
+def test_a_busy_engine_lets_slices_pass_unless_they_stall_it_or_others_wait_for_it():
+    steps, kind = [8, 0, 8, 8, 0], "pause_before_step"
+    assert pauses(steps, 2, kind=kind) == [0, 2, 3]
+    assert pauses(steps, 2, kind=kind, stalls=True) == []
+    assert pauses(steps, 2, kind=kind, engines=2) == []
 
 
 def test_slices_yield_to_both_halves_of_a_step_but_not_to_an_empty_one(monkeypatch):

@@ -57,6 +57,7 @@ class Mover:
         self._jobs: dict[int, _Job] = {}
         self._outcomes: list[Outcome] = []
         self._progressed = monotonic()
+        self._slices_since_step = 0
         self._fatal: str | None = None
         self._is_closed = False
         lanes = [Lane(port, self.channel, row_bytes) for _ in range(_LANES)]
@@ -104,10 +105,15 @@ class Mover:
     def pause_for_restore(self, most_s: float) -> None:
         """Returns early when there is an outcome to take, or no restore to wait for."""
         with self._change:
+            self._change.wait_for(lambda: self._outcomes or not self._is_restoring(), most_s)
+
+    def pause_before_step(self, slices: int, most_s: float) -> None:
+        """While a restore runs, until that many slices have ended since the last call."""
+        with self._change:
             self._change.wait_for(
-                lambda: self._outcomes or not any(job.restores for job in self._jobs.values()),
-                most_s,
+                lambda: self._slices_since_step >= slices or not self._is_restoring(), most_s
             )
+            self._slices_since_step = 0
 
     def close(self) -> None:
         """Slices that have not begun are dropped."""
@@ -117,6 +123,9 @@ class Mover:
         deadline = monotonic() + _PATIENCE_AT_EXIT_S
         for thread in self._threads:
             thread.join(max(0.0, deadline - monotonic()))
+
+    def _is_restoring(self) -> bool:
+        return any(job.restores for job in self._jobs.values())
 
     def _require_health(self) -> None:
         """A slice whose end is unknown might overwrite a recomputed block, so this is fatal."""
@@ -160,11 +169,13 @@ class Mover:
     def _note_end(self, job: _Job, succeeded: bool) -> None:
         with self._change:
             self._progressed = monotonic()
+            self._slices_since_step += 1
             job.running -= 1
             if not succeeded:
                 job.has_failed = True
                 job.slices.clear()
             self._report_if_over(job)
+            self._change.notify_all()
 
     def _report_if_over(self, job: _Job) -> None:
         if job.slices or job.running:
@@ -176,4 +187,3 @@ class Mover:
             self.totals["restored" if job.restores else "stored"] += job.size
         seconds = monotonic() - job.submitted
         self._outcomes.append(Outcome(job.job_id, not job.has_failed, job.size, seconds))
-        self._change.notify_all()

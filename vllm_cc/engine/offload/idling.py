@@ -1,4 +1,7 @@
-"""An engine that only waits for a restore spins, and takes the GIL from the lanes that carry it."""
+"""Pauses the engine's thread, so that the lanes that carry a restore get the GIL.
+
+An engine that only waits for a restore spins. One that the host limits seldom lets go of the GIL.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -10,6 +13,9 @@ if TYPE_CHECKING:
 
 # The longest that this delays a request that arrives meanwhile.
 _PAUSE_S = 0.005
+# A step that waits for the GPU lets this many pass anyway, and so is not paused.
+_SLICES_A_STEP = 4
+_LONGEST_PAUSE_OF_A_STEP_S = 0.003
 
 
 class Idling:
@@ -25,5 +31,10 @@ class Idling:
             return
         # Steps overlap, so the engine is idle only once every step in flight is an empty one.
         mover.channel.is_engine_idle = self._empty_steps > self._steps_in_flight
-        if mover.channel.is_engine_idle and self._may_pause:
+        if not self._may_pause:
+            return
+        if mover.channel.is_engine_idle:
             mover.pause_for_restore(_PAUSE_S)
+        # Where copies stall launches, the step will wait for slices as it launches.
+        elif step.total_num_scheduled_tokens and not mover.channel.copies_stall_launches:
+            mover.pause_before_step(_SLICES_A_STEP, _LONGEST_PAUSE_OF_A_STEP_S)
