@@ -93,6 +93,23 @@ def test_the_table_says_where_a_faster_arm_is_slower():
     assert headline_of({"": run}) == {"vs_stock": 1.5, "baseline_spread": 0}
 
 
+@pytest.mark.parametrize(
+    ("speeds", "ttft_ms", "verdict"),
+    [
+        ((70, 97, 77), 50, "tie with stock (but faster in TTFT)"),
+        ((140, 103, 130), 200, "tie with stock (but slower in TTFT)"),
+        ((140, 103, 130), 50, "faster than stock (in TTFT)"),
+        ((99, 99, 99), 50, "faster than stock (in TTFT)"),
+    ],
+)
+def test_first_tokens_do_not_overrule_a_noisy_change_in_throughput(speeds, ttft_ms, verdict):
+    about = {"workload": "decode", "concurrency": 8}
+    stock = {"tokens_per_s": 100, "median_ttft_ms": 100}
+    ours = [{"tokens_per_s": speed, "median_ttft_ms": ttft_ms} for speed in speeds]
+    run = run_of([about | {"arms": {"stock": stock, "sync": each}} for each in ours])
+    assert f"| {verdict} |" in display.markdown(run)
+
+
 def test_a_rate_above_one_that_missed_the_goal_does_not_count():
     latencies = {1: (10, 10, 999), 2: (99, 10, 10), 4: (101, 10, 10), 8: (10, 10, 10)}
     sent = {"tokens_per_s": 1, "requests": 10, "failed_requests": 0}
@@ -160,11 +177,13 @@ def test_a_boot_with_cc_is_set_against_one_without(tmp_path, capsys):
     ]
 
 
-@pytest.mark.parametrize("name", ["decode", "serving", "variants"])
-def test_the_projects_own_results_open_and_keep_their_headline(name, capsys):
+@pytest.mark.parametrize(
+    ("name", "other"), [("decode", "decode"), ("serving", "serving"), ("variants", "serving")]
+)
+def test_the_projects_own_results_open_and_keep_their_headline(name, other, capsys):
     document = read_runs(path := RESULTS_DIR / f"{name}.json")
     assert headline_of(document["runs"]) == document["headline"]
-    assert main(["bench", "--compare", str(path), str(RESULTS_DIR / "serving.json")]) == 0
+    assert main(["bench", "--compare", str(path), str(RESULTS_DIR / f"{other}.json")]) == 0
     assert "an arm with @ is emulated" in capsys.readouterr().out
 
 

@@ -166,7 +166,8 @@ def _verdict(judged: dict[str, Any] | None) -> Cell:
         return " and ".join(title.removesuffix(", ms") for title in titles)
 
     if verdict == TIE:
-        return f"{TIE} with {rival}", ""
+        changes = [f"{found} in {where(found)}" for found in (FASTER, SLOWER) if where(found)]
+        return f"{TIE} with {rival}", f"but {', '.join(changes)}" if changes else ""
     remarks = []
     if measures[THROUGHPUT]["verdict"] != verdict:
         remarks.append(f"in {where(verdict)}" if where(verdict) else "more requests failed")

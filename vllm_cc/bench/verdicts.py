@@ -41,8 +41,7 @@ def verdicts(run: Run) -> Iterator[dict[str, Any]]:
                 for name in measures_of(rows[arm])
                 if (found := _judge(rounds, name, arm, rival, tie_within))
             }
-            decided = (each["verdict"] for each in measures.values() if each["verdict"] != TIE)
-            verdict = next(decided, TIE)
+            verdict = _overall(measures, tie_within)
             # Dropping requests is no way to win.
             if _share_failed(rows[arm]) > _share_failed(rows[rival]) + 0.01:
                 verdict = SLOWER
@@ -75,6 +74,22 @@ def rival_of(arm: str, arms: Sequence[str]) -> str:
     return arms[next((kinds.index(kind) for kind in (GOLD, STOCK) if kind in kinds), 0)]
 
 
+def _overall(measures: dict[str, dict[str, Any]], tie_within: float) -> str:
+    """A lesser measure cannot overrule a change that only the noise kept from deciding."""
+    leanings: set[str] = set()
+    for name, each in measures.items():
+        if each["verdict"] != TIE:
+            return each["verdict"] if leanings <= {each["verdict"]} else TIE
+        leanings |= {_direction(name, math.log(each["ratio"]), tie_within)} - {TIE}
+    return TIE
+
+
+def _direction(measure: str, difference: float, noise: float) -> str:
+    if abs(difference) <= math.log1p(noise):
+        return TIE
+    return FASTER if (difference > 0) == (measure == THROUGHPUT) else SLOWER
+
+
 def _judge(
     rounds: list[Round], measure: str, arm: str, rival: str, tie_within: float
 ) -> dict[str, Any] | None:
@@ -92,8 +107,7 @@ def _judge(
         t = _T[max(known for known in _T if known <= freedom)]
         width = min(t * math.sqrt(squares / freedom * weight), math.log1p(_WIDEST_NOISE))
         noise = max(tie_within, math.expm1(width))
-        if abs(difference) > math.log1p(noise):
-            verdict = FASTER if (difference > 0) == (measure == THROUGHPUT) else SLOWER
+        verdict = _direction(measure, difference, noise)
     return {"ratio": math.exp(difference), "noise": noise, "verdict": verdict}
 
 
