@@ -175,20 +175,32 @@ def test_a_second_slice_queues_only_while_no_step_could_be_held_up(is_engine_idl
         assert max(seen) == most and mover.channel.uploads.count == len(seen) > 8
 
 
+def ends_before_its_limit(mover, slices):
+    started = time.monotonic()
+    mover.pause_before_step(slices, 20)
+    return time.monotonic() - started < 20
+
+
 def test_a_step_pauses_only_until_a_restore_has_had_its_share(monkeypatch):
     monkeypatch.setattr("vllm_cc.bridge.kv.mover._LANES", 1)
     (layers, pool), permits = usual(), threading.Semaphore(0)
     with closing(Mover(WatchedPort(lambda size: permits.acquire()), pool.shape[1], 60)) as mover:
-        mover.pause_before_step(3, 3600)
         mover.submit(0, True, blocks(layers, pool, range(BLOCKS), range(BLOCKS)))
         mover.pause_before_step(3, 0.01)
         for crossed in (3, 6):
             threading.Timer(0.05, permits.release, [3]).start()
-            mover.pause_before_step(3, 3600)
-            assert mover.channel.uploads.count == crossed
+            assert ends_before_its_limit(mover, 3) and mover.channel.uploads.count == crossed
         permits.release(BLOCKS)
-        mover.pause_before_step(BLOCKS, 3600)
-        assert mover.take_outcomes()
+        assert ends_before_its_limit(mover, BLOCKS) and mover.take_outcomes()
+
+
+def test_a_step_does_not_pause_for_a_store():
+    (layers, pool), port = usual(), WatchedPort()
+    port.computed.clear()
+    with closing(Mover(port, pool.shape[1], 60)) as mover:
+        mover.submit(0, False, blocks(layers, pool, [1], [1]))
+        assert ends_before_its_limit(mover, 3)
+        port.computed.set()
 
 
 def test_a_pause_is_only_for_a_restore_and_ends_with_it():

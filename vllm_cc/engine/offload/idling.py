@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # The longest that this delays a request that arrives meanwhile.
 _PAUSE_S = 0.005
-# A step that waits for the GPU lets this many pass anyway, and so is not paused.
+# A long step, which waits for the GPU, lets this many pass anyway and is not paused.
 _SLICES_A_STEP = 4
 _LONGEST_PAUSE_OF_A_STEP_S = 0.003
 
